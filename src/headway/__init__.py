@@ -1,0 +1,21 @@
+"""AdamT and Acutum: exact, fused, drop-in optimizers for PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from headway.optim import Acutum, AdamT, AdamWT, Ball, Box
+
+__all__ = ["Acutum", "AdamT", "AdamWT", "Ball", "Box"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    # Torch takes a second to import, and neither the rules nor `headway --help` need it.
+    if name in __all__:
+        return getattr(import_module("headway.optim"), name)
+    raise AttributeError(f"module 'headway' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

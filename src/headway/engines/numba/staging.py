@@ -1,0 +1,52 @@
+"""Runs the kernel on a row that the survey declined, through copies of the tensors at fault."""
+
+import torch
+from torch import Tensor
+
+from headway.engines.numba.job import NumbaJob
+from headway.engines.work import Batch, compute_dtype
+
+
+class StagedJob:
+    """One parameter that is strided, 16-bit or in shared memory, or whose gradient differs from it.
+
+    The copies are made when the job runs, so only one parameter's exist at a time.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+
+    def global_squares(self) -> Tensor:
+        return self._stage()[0].global_squares()
+
+    def run(self, global_norms: Tensor | None) -> None:
+        job, staged = self._stage()
+        job.run(global_norms)
+        for column, (original,) in enumerate(self._batch.columns):
+            name = self._batch.program.columns[column]
+            if name == "step" and job.declined:  # an empty tensor, which has no address
+                original += 1
+            elif name != "grad" and staged[column] is not original:
+                original.copy_(staged[column])
+
+    def _stage(self) -> tuple[NumbaJob, list[Tensor]]:
+        program, (param,) = self._batch.program, self._batch.columns[0]
+        dtype = compute_dtype(param.dtype)
+        strides = torch.empty_like(param, device="meta").stride()
+
+        def fit(tensor: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:
+            flagged = tensor.is_neg() or tensor.is_conj() or tensor.is_inference()
+            if tensor.dtype == dtype and tensor.stride() == strides and not flagged:
+                return tensor
+            with torch.inference_mode(False), torch.no_grad():
+                copy = torch.empty_strided(tensor.shape, strides, dtype=dtype, device="cpu")
+                return copy.copy_(tensor)
+
+        staged = [
+            tensor if name == "step" else fit(tensor, dtype, strides)
+            for name, (tensor,) in zip(program.columns, self._batch.columns, strict=True)
+        ]
+        job = NumbaJob([Batch(program, self._batch.numbers, [[tensor] for tensor in staged])])
+        if job.declined and param.numel():
+            raise RuntimeError('the Numba engine cannot address this tensor; use engine="torch"')
+        return job, staged

@@ -1,0 +1,116 @@
+"""Turns batches into jobs: checks every row, picks its engine, and pools the global norms."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway.engines.memory import any_overlap, spans_of, untangle
+from headway.engines.portable import PortableJob
+from headway.engines.work import Batch, Job, Row, is_plain
+
+if TYPE_CHECKING:
+    from headway.engines.numba.job import NumbaJob
+
+ENGINES = ("auto", "torch", "numba")
+
+
+@dataclass(slots=True)
+class Plan:
+    """A step that has passed every check, and so far has changed nothing."""
+
+    jobs: list[Job]
+    is_global: bool
+    inspected: list[Row]  # rows whose state tensors may have been replaced by better-fitting ones
+
+    def run(self) -> None:
+        norms = None
+        if self.is_global and self.jobs:
+            first, *rest = (job.global_squares() for job in self.jobs)
+            norms = sum((part.to(first) for part in rest), first).sqrt()
+        for job in self.jobs:
+            job.run(norms)
+
+
+def plan(batches: Sequence[Batch], engine: str, inspect: Callable[[Row], None]) -> Plan:
+    """`inspect` sees each row that the native survey does not vouch for, to mend or refuse it."""
+    rows = (Row(batch, position) for batch in batches for position in range(len(batch)))
+    fused = _fused_job(batches, engine)
+    inspected = loose = fused.declined if fused else list(rows)
+    for row in loose:
+        inspect(row)
+
+    spans = fused.spans if fused else spans_of(())
+    if loose:
+        spans = np.hstack([spans, spans_of(tensor for row in loose for tensor in row.operands)])
+    shared: set[Row] = set()
+    if any_overlap(spans):
+        inspected = list(rows) if fused else loose
+        shared = untangle(inspected)
+        fused = _fused_job(batches, engine, shared)
+        loose = fused.declined if fused else inspected
+
+    jobs: list[Job] = [fused] if fused else []
+    if loose:
+        jobs += _jobs_for(loose, engine, shared)
+    return Plan(jobs, any(batch.program.is_global for batch in batches), inspected)
+
+
+def choose(tensors: Sequence[Tensor], engine: str) -> tuple[str, str]:
+    """The engine for a parameter and the tensors that go with it, and the reason."""
+    if engine == "torch":
+        return "torch", 'engine="torch" was asked for'
+    if subclass := next((type(t) for t in tensors if not is_plain(type(t))), None):
+        return "torch", f"{subclass.__name__} is a tensor subclass with operations of its own"
+    if not tensors[0].is_cpu:
+        return "torch", f"the Numba engine cannot reach device {tensors[0].device}"
+    if problem := numba_problem():
+        return "torch", problem
+    return "numba", "plain tensors on the CPU"
+
+
+@cache
+def numba_problem() -> str | None:
+    """Why the Numba engine cannot run in this process, if so. Loads it otherwise."""
+    try:
+        import_module("headway.engines.numba.job")
+    except ImportError as error:
+        return f"the Numba engine cannot be loaded ({error})"
+    return None
+
+
+def _fused_job(
+    batches: Sequence[Batch], engine: str, without: set[Row] | None = None
+) -> "NumbaJob | None":
+    on_cpu = any(param.is_cpu for batch in batches for param in batch.columns[0])
+    if engine == "torch" or not on_cpu or numba_problem():
+        return None
+    from headway.engines.numba.job import NumbaJob
+
+    return NumbaJob(batches, without or ())
+
+
+def _jobs_for(rows: Sequence[Row], engine: str, shared: set[Row]) -> list[Job]:
+    """Parameters in `shared` memory get a job each, so that they are updated in turn."""
+    jobs: list[Job] = []
+    alike = defaultdict(list)
+    for row in rows:
+        batch, param = row.batch, row.param
+        chosen, reason = choose(row.operands, engine)
+        if chosen == "numba":
+            from headway.engines.numba.staging import StagedJob
+
+            jobs.append(StagedJob(batch.select([row.position])))
+        elif engine == "numba":
+            raise RuntimeError(f'engine="numba" cannot run this step: {reason}; use engine="auto"')
+        elif row in shared:
+            jobs.append(PortableJob(batch.select([row.position])))
+        else:
+            alike[batch, type(param), param.device, param.dtype].append(row.position)
+    return jobs + [PortableJob(batch.select(positions)) for (batch, *_), positions in alike.items()]

@@ -1,0 +1,77 @@
+"""Feasible sets that parameters are projected onto after each step."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from headway.engines.work import Batch
+from headway.rules.projections import BALL, BOX
+from headway.rules.settings import POSITIVE, SCOPE, Number
+
+
+@dataclass(frozen=True)
+class Box:
+    """Keeps every element in [low, high]; real and imaginary parts count as two elements.
+
+    >>> weights = torch.nn.Parameter(torch.zeros(3))
+    >>> optimizer = headway.Acutum([weights], projection=headway.Box(-1, 1))
+    """
+
+    low: float = -math.inf
+    high: float = math.inf
+
+    def __post_init__(self) -> None:
+        low, high = self.batch([]).numbers
+        if low > high:
+            raise ValueError(f"low must be at most high, got low={low} and high={high}")
+
+    def batch(self, params: list[Tensor]) -> Batch:
+        numbers: list[float] = []
+        _LOW.read("low", self.low, numbers)
+        _HIGH.read("high", self.high, numbers)
+        return Batch(BOX, numbers, [params])
+
+
+@dataclass(frozen=True)
+class Ball:
+    """Keeps the Euclidean norm at most `radius`: each "tensor"'s, or the "global" one of them all.
+
+    >>> weights = torch.nn.Parameter(torch.zeros(3))
+    >>> optimizer = headway.Acutum([weights], projection=headway.Ball(10, norm="global"))
+    """
+
+    radius: float
+    norm: Literal["tensor", "global"] = "tensor"
+
+    def __post_init__(self) -> None:
+        self.batch([])
+
+    def batch(self, params: list[Tensor]) -> Batch:
+        numbers: list[float] = []
+        POSITIVE.read("radius", self.radius, numbers)
+        SCOPE.read("norm", self.norm, numbers)
+        return Batch(BALL[self.norm], numbers, [params])
+
+
+_LOW, _HIGH = Number("[-inf, inf)"), Number("(-inf, inf]")
+
+ProjectionFunction = Callable[[list[Tensor]], Sequence[Tensor] | None]
+Projection = Box | Ball | ProjectionFunction
+
+
+def apply_function(function: ProjectionFunction, params: list[Tensor]) -> None:
+    """Run a user's projection, which changes `params` in place or returns their new values."""
+    results = function(list(params))
+    if results is None:
+        return
+    values = [] if isinstance(results, Tensor) else list(results)
+    if [getattr(value, "shape", None) for value in values] != [param.shape for param in params]:
+        raise TypeError(
+            "a projection must change the parameters in place and return None, "
+            "or return a list with a tensor of the same shape for each"
+        )
+    torch._foreach_copy_(params, values)

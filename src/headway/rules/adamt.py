@@ -1,0 +1,59 @@
+"""Algorithm 1 of "AdamT: A Stochastic Optimization with Trend Correction Scheme"."""
+
+from functools import partial
+
+from headway.rules.holt import Holt
+from headway.rules.program import State
+from headway.rules.rule import Rule
+from headway.rules.settings import FLAG, FRACTION, NON_NEGATIVE, SMOOTHING, WEIGHT_DECAY, Pair
+from headway.rules.symbols import Value, maximum, sqrt
+
+
+def adamt(
+    param: Value,
+    grad: Value,
+    state: State,
+    t: Value,
+    *,
+    lr: Value,
+    betas: tuple[Value, Value],
+    gammas: tuple[Value, Value],
+    phis: tuple[Value, Value],
+    eps: Value,
+    weight_decay: Value | None,
+    amsgrad: bool,
+    trend: bool,
+    trend_floor: bool,
+    decoupled: bool = False,
+) -> Value:
+    if weight_decay is not None and not decoupled:
+        grad = grad + weight_decay * param
+
+    first, second = (Holt(*rates, t, trend) for rates in zip(betas, gammas, phis, strict=True))
+    m = first.smooth(state, "exp_avg", grad)
+    v = abs(second.smooth(state, "exp_avg_sq", grad * grad, floor=trend_floor))
+    if amsgrad:
+        v = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], v)
+
+    # m̂ / (√v̂ + eps), with the bias corrections gathered so that they cost nothing per element.
+    root_bias = sqrt(second.bias)
+    step = lr * root_bias / first.bias * (m / (sqrt(v) + eps * root_bias))
+    if weight_decay is not None and decoupled:
+        step = lr * weight_decay * param + step
+    return param - step
+
+
+ADAMT = Rule(
+    "AdamT",
+    adamt,
+    lr=NON_NEGATIVE,
+    betas=Pair(SMOOTHING),
+    gammas=Pair(SMOOTHING),
+    phis=Pair(FRACTION),
+    eps=NON_NEGATIVE,
+    weight_decay=WEIGHT_DECAY,
+    amsgrad=FLAG,
+    trend=FLAG,
+    trend_floor=FLAG,
+)
+ADAMWT = Rule("AdamWT", partial(adamt, decoupled=True), **ADAMT.settings)

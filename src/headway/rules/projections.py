@@ -1,0 +1,18 @@
+"""Euclidean projections onto the built-in feasible sets."""
+
+from functools import partial
+
+from headway.rules.program import trace_map
+from headway.rules.symbols import Value, l2_norm, maximum, minimum
+
+
+def box(param: Value, low: Value, high: Value) -> Value:
+    return minimum(maximum(param, low), high)
+
+
+def ball(param: Value, radius: Value, *, scope: str) -> Value:
+    return param * (radius / maximum(l2_norm(param, scope), radius))
+
+
+BOX = trace_map(box, 2)
+BALL = {scope: trace_map(partial(ball, scope=scope), 1) for scope in ("tensor", "global")}

@@ -1,0 +1,114 @@
+"""The vocabulary of rules. Arithmetic on a `Value` computes nothing: it records the operation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NoReturn
+
+_COMMUTATIVE = {"add", "mul", "maximum", "minimum"}
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """One node of a rule's expression.
+
+    An `elementwise` value has an entry for each element of the parameter. Any other is a scalar,
+    which engines work out in float64, outside the loop over elements. In an element-wise
+    operation the first argument is always element-wise, so engines need no reflected forms.
+    """
+
+    op: str
+    args: tuple[Value, ...] = ()
+    elementwise: bool = False
+    name: str = ""  # of a "tensor" leaf's column, or a "norm"'s scope
+    index: int = 0  # of a "number" leaf among the group's settings
+    constant: float = 0.0
+    order: int = field(default_factory=count().__next__)
+
+    def __add__(self, other: Operand) -> Value:
+        return _record("add", self, other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return _record("mul", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __sub__(self, other: Operand) -> Value:
+        return _subtract(self, lift(other))
+
+    def __rsub__(self, other: Operand) -> Value:
+        return _subtract(lift(other), self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return _divide(self, lift(other))
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return _divide(lift(other), self)
+
+    def __pow__(self, exponent: Operand) -> Value:
+        if lift(exponent).elementwise:
+            raise TypeError("an exponent in a rule must be a scalar")
+        return _record("pow", self, exponent)
+
+    def __neg__(self) -> Value:
+        return _record("neg", self)
+
+    def __abs__(self) -> Value:
+        return _record("abs", self)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a rule cannot branch on a number: use a FLAG, or maximum and minimum")
+
+
+Operand = Value | float
+
+
+def sqrt(x: Value) -> Value:
+    """The square root."""
+    return _record("sqrt", x)
+
+
+def maximum(x: Operand, y: Operand) -> Value:
+    """The larger of two values, or NaN if either is."""
+    return _record("maximum", x, y)
+
+
+def minimum(x: Operand, y: Operand) -> Value:
+    """The smaller of two values, or NaN if either is."""
+    return _record("minimum", x, y)
+
+
+def lerp(start: Value, end: Value, weight: Operand) -> Value:
+    """`start + weight * (end - start)`, measured from the nearer end so that both are exact."""
+    if not (start.elementwise and end.elementwise):
+        raise TypeError("lerp takes element-wise ends")
+    return _record("lerp", start, end, weight)
+
+
+def l2_norm(x: Value, scope: str = "tensor") -> Value:
+    """The Euclidean norm of `x` over one "tensor", or over all that take it as "global"."""
+    return Value("norm", (x,), name=scope)
+
+
+def lift(x: Operand) -> Value:
+    """`x` itself, or a constant that holds it."""
+    return x if isinstance(x, Value) else Value("constant", constant=float(x))
+
+
+def _record(op: str, *operands: Operand) -> Value:
+    args = tuple(map(lift, operands))
+    if op in _COMMUTATIVE and not args[0].elementwise:
+        args = args[::-1]
+    return Value(op, args, elementwise=args[0].elementwise)
+
+
+def _subtract(x: Value, y: Value) -> Value:
+    return -y + x if y.elementwise and not x.elementwise else _record("sub", x, y)
+
+
+def _divide(x: Value, y: Value) -> Value:
+    if x.elementwise == y.elementwise:
+        return _record("div", x, y)
+    return x * _record("reciprocal", y)
