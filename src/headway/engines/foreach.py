@@ -42,7 +42,9 @@ def evaluate(
             keywords["alpha"] = known[alpha]
         elif alpha is not None:
             rest = [torch._foreach_mul(rest[0], known[alpha])]
-        if op != "mul":  # the one operation that takes a lone tensor on every device
+        if op in ("mul", "add") and isinstance(rest[0], float) and first[0].is_cpu:
+            rest = [first[0].new_full((), rest[0])]  # torch would convert the float for each tensor
+        elif op != "mul":  # the one operation that takes a lone tensor on every device
             rest = [[x] * len(first) if isinstance(x, Tensor) else x for x in rest]
         if op in ("maximum", "minimum"):
             op = "clamp_min" if op == "maximum" else "clamp_max"

@@ -1,14 +1,12 @@
 """Turns batches into jobs: checks every row, picks its engine, and pools the global norms."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from headway.engines.memory import any_overlap, spans_of, untangle
@@ -30,12 +28,12 @@ class Plan:
     inspected: list[Row]  # rows whose state tensors may have been replaced by better-fitting ones
 
     def run(self) -> None:
-        norms = None
+        squares = None
         if self.is_global and self.jobs:
             first, *rest = (job.global_squares() for job in self.jobs)
-            norms = sum((part.to(first) for part in rest), first).sqrt()
+            squares = sum((part.to(first) for part in rest), first)
         for job in self.jobs:
-            job.run(norms)
+            job.run(squares)
 
 
 def plan(batches: Sequence[Batch], engine: str, inspect: Callable[[Row], None]) -> Plan:
@@ -66,34 +64,33 @@ def choose(tensors: Sequence[Tensor], engine: str) -> tuple[str, str]:
     """The engine for a parameter and the tensors that go with it, and the reason."""
     if engine == "torch":
         return "torch", 'engine="torch" was asked for'
-    if subclass := next((type(t) for t in tensors if not is_plain(type(t))), None):
-        return "torch", f"{subclass.__name__} is a tensor subclass with operations of its own"
+    for kind in map(type, tensors):
+        if not is_plain(kind):
+            return "torch", f"{kind.__name__} is a tensor subclass with operations of its own"
     if not tensors[0].is_cpu:
         return "torch", f"the Numba engine cannot reach device {tensors[0].device}"
-    if problem := numba_problem():
+    if isinstance(problem := _load_numba(), str):
         return "torch", problem
     return "numba", "plain tensors on the CPU"
 
 
 @cache
-def numba_problem() -> str | None:
-    """Why the Numba engine cannot run in this process, if so. Loads it otherwise."""
+def _load_numba() -> "type[NumbaJob] | str":
+    """The engine's job class, or why it cannot run in this process."""
     try:
-        import_module("headway.engines.numba.job")
+        from headway.engines.numba.job import NumbaJob
     except ImportError as error:
         return f"the Numba engine cannot be loaded ({error})"
-    return None
+    return NumbaJob
 
 
 def _fused_job(
-    batches: Sequence[Batch], engine: str, without: set[Row] | None = None
+    batches: Sequence[Batch], engine: str, without: Collection[Row] = ()
 ) -> "NumbaJob | None":
-    on_cpu = any(param.is_cpu for batch in batches for param in batch.columns[0])
-    if engine == "torch" or not on_cpu or numba_problem():
+    if engine == "torch" or not any(p.is_cpu for batch in batches for p in batch.columns[0]):
         return None
-    from headway.engines.numba.job import NumbaJob
-
-    return NumbaJob(batches, without or ())
+    job = _load_numba()
+    return None if isinstance(job, str) else job(batches, without)
 
 
 def _jobs_for(rows: Sequence[Row], engine: str, shared: set[Row]) -> list[Job]:

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -36,10 +35,10 @@ _FLOAT_OPS: dict[str, Callable[..., float]] = {
 
 
 class _Chunk(NamedTuple):
-    """Pieces of rows that are at one step count."""
+    """One piece from each of some consecutive rows that are at one step count."""
 
     t: int
-    positions: list[int]  # the row that each piece is from
+    rows: slice
     columns: dict[str, Sequence[Tensor]]
 
 
@@ -47,21 +46,25 @@ class PortableJob:
     """Rows of one batch whose parameters have one class, device and dtype."""
 
     def __init__(self, batch: Batch) -> None:
-        self._batch, self._program = batch, batch.program
+        self._program = batch.program
+        steps = (
+            [x.item() + 1 for x in batch.columns[-1]] if batch.program.steps else [0] * len(batch)
+        )
+        self._batch = batch.select(sorted(range(len(batch)), key=steps.__getitem__))
         self._first = batch.columns[0][0]
         self._dtype = compute_dtype(self._first.dtype)
         self._wide = torch.float32 if self._first.is_mps else torch.float64
-        self._chunks = list(self._cut())
+        self._chunks = list(self._cut(sorted(map(int, steps))))
 
     def global_squares(self) -> Tensor:
         squares = self._squares() if self._program.is_global else self._no_squares()
         return squares.sum(dim=1)
 
-    def run(self, global_norms: Tensor | None) -> None:
+    def run(self, global_squares: Tensor | None) -> None:
         program = self._program
         norms = None
-        if program.is_global and global_norms is not None:
-            norms = global_norms.to(self._first.device, self._wide)
+        if program.is_global and global_squares is not None:
+            norms = global_squares.to(self._first.device, self._wide).sqrt()
         elif program.norms:
             norms = self._squares().sqrt()
 
@@ -69,29 +72,27 @@ class PortableJob:
         scalars = {t: self._scalars(program.outputs, t, norms) for t in {c.t for c in self._chunks}}
         for chunk in self._chunks:
             loaded = self._load(chunk)
-            results = evaluate(program.outputs, loaded, _for_pieces(scalars[chunk.t], chunk), written)
+            results = evaluate(
+                program.outputs, loaded, _for_pieces(scalars[chunk.t], chunk), written
+            )
             self._store(chunk, loaded, dict(zip(written, results, strict=True)))
         if program.steps:
             torch._foreach_add_(self._batch.columns[-1], 1)
 
-    def _cut(self) -> Iterator[_Chunk]:
-        steps = self._program.steps
-        names = self._program.columns[: len(self._program.columns) - steps]
+    def _cut(self, steps: list[int]) -> Iterator[_Chunk]:
+        names = self._program.columns[: len(self._program.columns) - self._program.steps]
         limit = _CPU_CHUNK if self._first.is_cpu else _ACCELERATOR_CHUNK
-        pieces = defaultdict(list)
-        for position, row in enumerate(zip(*self._batch.columns, strict=True)):
-            t = int(row[-1].item()) + 1 if steps else 0
-            pieces[t] += [(position, piece) for piece in _split(row[: len(names)], limit)]
-
-        for t, queue in pieces.items():
-            first = size = 0
-            for last, (_, piece) in enumerate(queue, 1):
-                size += piece[0].numel()
-                if size >= limit // 2 or last == len(queue):
-                    positions, rows = zip(*queue[first:last], strict=True)
-                    columns = zip(names, zip(*rows, strict=True), strict=True)
-                    yield _Chunk(t, list(positions), dict(columns))
-                    first, size = last, 0
+        rows = zip(*self._batch.columns[: len(names)], strict=True)
+        pieces = [(i, piece) for i, row in enumerate(rows) for piece in _split(row, limit)]
+        first = size = 0
+        for last, (position, piece) in enumerate(pieces, 1):
+            size += piece[0].numel()
+            continues = last < len(pieces) and pieces[last][0] == position + 1
+            if size >= limit // 2 or not continues or steps[position + 1] != steps[position]:
+                columns = zip(*(piece for _, piece in pieces[first:last]), strict=True)
+                span = slice(pieces[first][0], position + 1)
+                yield _Chunk(steps[position], span, dict(zip(names, columns, strict=True)))
+                first, size = last, 0
 
     def _load(self, chunk: _Chunk) -> dict[str, Sequence[Tensor]]:
         """The chunk as real tensors of the dtype to compute in: views of it where possible."""
@@ -102,7 +103,9 @@ class PortableJob:
                 for name, column in chunk.columns.items()
             }
         return {
-            name: [x if x.dtype == dtype else x.to(dtype) for x in column]
+            name: column
+            if all(x.dtype == dtype and not x.is_neg() for x in column)
+            else [x.to(dtype).resolve_neg() for x in column]
             for name, column in chunk.columns.items()
         }
 
@@ -116,28 +119,32 @@ class PortableJob:
             if any(result is column for other, column in loaded.items() if other != name):
                 results[name] = [x.clone() for x in result]
         for name, result in results.items():
+            if result is chunk.columns[name] and chunk.t % _FLUSH_EVERY:
+                continue
             if name != "param" and self._first.is_cpu and chunk.t % _FLUSH_EVERY == 0:
                 result = [x.hardshrink(torch.finfo(x.dtype).tiny) for x in result]
             if self._dtype.is_complex:
                 result = [torch.view_as_complex(x) for x in result]
             moved = [(a, b) for a, b in zip(chunk.columns[name], result, strict=True) if a is not b]
-            if moved:
-                torch._foreach_copy_(*zip(*moved, strict=True))
+            if any(target.is_conj() or target.is_neg() for target, _ in moved):
+                for target, source in moved:  # foreach operations cannot write to these
+                    target.copy_(source)
+            elif moved:
+                targets, sources = zip(*moved, strict=True)
+                torch._foreach_copy_(targets, sources)
 
     def _squares(self) -> Tensor:
         """Each measured value's sum of squares over each row, kept on the device."""
         measured, squares = self._program.measured, self._no_squares()
         for chunk in self._chunks:
             scalars = _for_pieces(self._scalars(measured, chunk.t, None), chunk)
-            values = [x for column in evaluate(measured, self._load(chunk), scalars) for x in column]
+            values = [
+                x for column in evaluate(measured, self._load(chunk), scalars) for x in column
+            ]
             norms = torch.stack(torch._foreach_norm(values, 2, dtype=self._wide))
             if hasattr(norms, "full_tensor"):  # a DTensor, whose norm spans all its shards
                 norms = norms.full_tensor()
-            # A chunk holds consecutive pieces, so this adds in a fixed order with no index tensor.
-            parts = norms.square().view(len(measured), -1)
-            targets = [squares[:, position] for position in chunk.positions]
-            for target, part in zip(targets, parts.unbind(1), strict=True):
-                target += part
+            squares[:, chunk.rows] += norms.square().view(len(measured), -1)
         return squares
 
     def _no_squares(self) -> Tensor:
@@ -181,7 +188,7 @@ def _scalar_schedule(roots: tuple[Value, ...]) -> list[Value]:
 def _for_pieces(scalars: dict[Value, Any], chunk: _Chunk) -> dict[Value, Any]:
     """Turn each scalar that differs by row into a list with an entry for each piece."""
     return {
-        value: [x[position] for position in chunk.positions] if getattr(x, "ndim", 0) else x
+        value: x[chunk.rows].unbind() if getattr(x, "ndim", 0) else x
         for value, x in scalars.items()
     }
 
@@ -191,7 +198,7 @@ def _split(row: Sequence[Tensor], limit: int) -> list[Sequence[Tensor]]:
     param = row[0]
     if (numel := param.numel()) <= limit or not all(is_plain(type(x)) for x in row):
         return [row] if numel else []
-    outermost = max(range(param.ndim), key=lambda dim: (param.size(dim) > 1, param.stride(dim)))
+    outermost = max(range(param.ndim), key=lambda dim: (param.shape[dim] > 1, param.stride(dim)))
     length = max(1, limit * param.size(outermost) // numel)
     slices = zip(*(x.split(length, outermost) for x in row), strict=True)
     return [piece for part in slices for piece in _split(part, limit)]

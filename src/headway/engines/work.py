@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -49,8 +50,8 @@ class Job(Protocol):
     def global_squares(self) -> Tensor:
         """The sums of squares that these rows add to the global norms."""
 
-    def run(self, global_norms: Tensor | None) -> None:
-        """Update the rows and count the step."""
+    def run(self, global_squares: Tensor | None) -> None:
+        """Update the rows and count the step, given the sum of all jobs' `global_squares`."""
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -65,9 +66,11 @@ _WIDENED = {
 }
 
 
-def is_plain(kind: type[Tensor]) -> bool:
+@cache
+def is_plain(kind: type) -> bool:
     """Whether operations on this class of tensor mean just what they do on its memory."""
     return kind is Tensor or (
-        kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+        issubclass(kind, Tensor)
+        and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
         and kind.__torch_function__ is torch.nn.Parameter.__torch_function__
     )

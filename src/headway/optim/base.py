@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from headway.engines import planning
+from headway.engines.forking import call_fork_safely
 from headway.engines.work import Batch, Row
 from headway.optim import checkpoint
 from headway.optim.naming import Group, name_of
@@ -75,7 +76,12 @@ class RuleOptimizer(torch.optim.Optimizer):
         fused: bool | None = None,
         capturable: bool = False,
     ) -> None:
-        torchs = {"maximize": maximize, "foreach": foreach, "fused": fused, "capturable": capturable}
+        torchs = {
+            "maximize": maximize,
+            "foreach": foreach,
+            "fused": fused,
+            "capturable": capturable,
+        }
         defaults = settings | torchs | checkpoint.stamp(self.rule)
         self._check_settings(defaults)
         self.engine, self.projection = engine, projection
@@ -111,7 +117,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update()
+        _run_eagerly(self._update)
         return loss
 
     def add_param_group(self, param_group: Group) -> None:
@@ -145,7 +151,9 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def _check_settings(self, settings: Group) -> None:
         # Steps take a number on an accelerator on trust, so as not to wait for it.
-        on_cpu = {k: v.cpu() for k, v in settings.items() if isinstance(v, Tensor) and k != "params"}
+        on_cpu = {
+            k: v.cpu() for k, v in settings.items() if isinstance(v, Tensor) and k != "params"
+        }
         self.rule.read(settings | on_cpu)
 
     def _check_options(self) -> None:
@@ -154,32 +162,33 @@ class RuleOptimizer(torch.optim.Optimizer):
         if not (projection is None or isinstance(projection, Box | Ball) or callable(projection)):
             raise ValueError(f"projection must be a Box, a Ball or a function, got {projection!r}")
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update(self) -> None:
-        with torch.set_grad_enabled(False):
-            self._check_options()
-            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("a step cannot be captured in a CUDA graph: it counts on the CPU")
-            fresh: dict[Tensor, dict[str, Tensor]] = {}
-            batches = [batch for group in self.param_groups if (batch := self._gather(group, fresh))]
-            if not batches:
-                return
-            update = planning.plan(batches, self.engine, self._inspect)
-            project = self._plan_projection()
+        self._check_options()
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a step cannot be captured in a CUDA graph: it counts on the CPU")
+        fresh: dict[Tensor, dict[str, Tensor]] = {}
+        batches = [batch for group in self.param_groups if (batch := self._gather(group, fresh))]
+        if not batches:
+            return
+        update = planning.plan(batches, self.engine, self._inspect)
+        project = self._plan_projection()
 
-            only_creates_state = bool(fresh) and self._is_state_probe(batches)
-            self.state.update(fresh)
-            for row in update.inspected:
-                self._adopt(row)
-            if not only_creates_state:
-                update.run()
-                project()
+        only_creates_state = bool(fresh) and self._is_state_probe(batches)
+        self.state.update(fresh)
+        for row in update.inspected:
+            self._adopt(row)
+        if not only_creates_state:
+            update.run()
+            project()
 
     def _gather(self, group: Group, fresh: dict[Tensor, dict[str, Tensor]]) -> Batch:
         """A group's parameters that have gradients. State that is new goes into `fresh`."""
         program, numbers = self.rule.read(group)
-        params = _distinct([param for param in group["params"] if param.grad is not None])
-        states = list(map(self.state.get, params))
+        params = _distinct(group["params"])
+        grads = [grad for param in params if (grad := param.grad) is not None]
+        if len(grads) < len(params):
+            params = [param for param in params if param.grad is not None]
+        states: list[Any] = list(map(self.state.get, params))
         if not all(states):
             for position, param in enumerate(params):
                 if not states[position]:
@@ -188,12 +197,16 @@ class RuleOptimizer(torch.optim.Optimizer):
                     except MisfitError as misfit:
                         raise self._refusal(param, misfit) from None
         try:
-            *slots, steps = (list(map(itemgetter(name), states)) for name in (*program.slots, "step"))
+            *slots, steps = (
+                list(map(itemgetter(name), states)) for name in (*program.slots, "step")
+            )
         except KeyError as error:
-            param = next(p for p in params if error.args[0] not in fresh.get(p, self.state.get(p, {})))
+            param = next(
+                p for p in params if error.args[0] not in fresh.get(p, self.state.get(p, {}))
+            )
             problem = f"has state with no {error}; clear its state to start afresh"
             raise self._refusal(param, problem) from None
-        return Batch(program, numbers, [params, *slots, [param.grad for param in params], steps])
+        return Batch(program, numbers, [list(params), *slots, grads, steps])
 
     def _inspect(self, row: Row) -> None:
         try:
@@ -230,6 +243,12 @@ class RuleOptimizer(torch.optim.Optimizer):
 
 
 _ENGINE = Choice(planning.ENGINES)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run_eagerly(update: Callable[[], None]) -> None:
+    with torch.set_grad_enabled(False):
+        call_fork_safely(update)
 
 
 def _distinct(params: list[Tensor]) -> list[Tensor]:

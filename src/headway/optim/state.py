@@ -1,6 +1,7 @@
 """What a parameter, its gradient and its state must be like, and how state is made to fit."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from headway.engines.memory import extent
 from headway.engines.work import Row, compute_dtype, is_plain
 
 _DTYPES = {torch.float32, torch.float64, torch.complex64, torch.complex128}
+_FORM = attrgetter("shape", "dtype", "device", "layout")
 
 
 class MisfitError(Exception):
@@ -29,16 +31,20 @@ def inspect_row(row: Row) -> None:
     param = row.param
     check_param(param)
     dtype = compute_dtype(param.dtype)
+    form = param.shape, dtype, param.device, torch.strided
     for name, column in zip(batch.program.columns[1:], batch.columns[1:], strict=True):
         value = column[position]
-        if name == "grad":
-            _check_grad(value, param)
-        elif name == "step":
+        if name == "step":
             if not _is_step_count(value):
                 column[position] = step_count(value)
-        else:
+            continue
+        fits = type(value) is Tensor and _FORM(value) == form and _is_backed(value)
+        if name == "grad":
+            if not fits:
+                _check_grad(value, param)
+        elif not (fits and _lies_like(value, param)):
             check_slot(name, value, param)
-            if value.dtype != dtype or value.device != param.device or not _lies_like(value, param):
+            if _FORM(value) != form or not _lies_like(value, param):
                 column[position] = copy_slot(value, param, dtype)
 
 
@@ -59,7 +65,9 @@ def check_slot(name: str, value: Any, param: Tensor) -> None:
     if value.shape != param.shape:
         shapes = f"shape {tuple(param.shape)}, but its {name!r} has shape {tuple(value.shape)}"
         raise MisfitError(f"has {shapes}")
-    if value.is_complex() != param.is_complex() or not (value.is_complex() or value.is_floating_point()):
+    if value.is_complex() != param.is_complex() or not (
+        value.is_complex() or value.is_floating_point()
+    ):
         raise MisfitError(f"has dtype {param.dtype}, but its {name!r} has dtype {value.dtype}")
     if value.is_meta and not param.is_meta:
         raise MisfitError(f"has state {name!r} on the meta device, which holds no values")
@@ -105,7 +113,11 @@ def _check_grad(grad: Tensor, param: Tensor) -> None:
             "or give it to torch.optim.SparseAdam"
         )
     _check_memory("has a gradient that is", grad)
-    if (grad.shape, grad.device, grad.is_complex()) != (param.shape, param.device, param.is_complex()):
+    if (grad.shape, grad.device, grad.is_complex()) != (
+        param.shape,
+        param.device,
+        param.is_complex(),
+    ):
         mine, its = (f"{x.dtype} {tuple(x.shape)} on {x.device}" for x in (param, grad))
         raise MisfitError(f"is {mine}, but its gradient is {its}; run backward again")
 
@@ -113,10 +125,14 @@ def _check_grad(grad: Tensor, param: Tensor) -> None:
 def _check_memory(subject: str, tensor: Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise MisfitError(f"{subject} sparse or nested, not an ordinary dense tensor")
-    if is_plain(type(tensor)) and (tensor.is_cpu or tensor.is_cuda) and (size := extent(tensor)):
-        needed = tensor.storage_offset() * tensor.itemsize + size
-        if tensor.untyped_storage().nbytes() < needed:
-            raise MisfitError(f"{subject} larger than its storage, which was freed or resized")
+    if is_plain(type(tensor)) and not _is_backed(tensor):
+        raise MisfitError(f"{subject} larger than its storage, which was freed or resized")
+
+
+def _is_backed(tensor: Tensor) -> bool:
+    if not (tensor.is_cpu or tensor.is_cuda) or not (size := extent(tensor)):
+        return True
+    return tensor.untyped_storage().nbytes() >= tensor.storage_offset() * tensor.itemsize + size
 
 
 def _repeats_elements(tensor: Tensor) -> bool:
@@ -126,7 +142,7 @@ def _repeats_elements(tensor: Tensor) -> bool:
 
 
 def _lies_like(value: Tensor, param: Tensor) -> bool:
-    if value.is_inference() or value.is_conj() or value.is_neg():
+    if value.is_inference():
         return False
     if value.is_contiguous() and param.is_contiguous():
         return True

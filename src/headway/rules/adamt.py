@@ -37,10 +37,11 @@ def adamt(
 
     # m̂ / (√v̂ + eps), with the bias corrections gathered so that they cost nothing per element.
     root_bias = sqrt(second.bias)
-    step = lr * root_bias / first.bias * (m / (sqrt(v) + eps * root_bias))
+    correction = root_bias / first.bias
+    direction = m / (sqrt(v) + eps * root_bias)
     if weight_decay is not None and decoupled:
-        step = lr * weight_decay * param + step
-    return param - step
+        direction = direction + weight_decay / correction * param
+    return param - lr * correction * direction
 
 
 ADAMT = Rule(

@@ -45,6 +45,15 @@ class Program:
         return tuple(norm.args[0] for norm in self.norms)
 
     @cached_property
+    def carried(self) -> dict[int, int]:
+        """The norms of bare slots, which one step can sum for the next: {norm: its column}."""
+        return {
+            index: self.columns.index(value.name)
+            for index, value in enumerate(self.measured)
+            if value.op == "tensor" and value.name in self.slots
+        }
+
+    @cached_property
     def is_global(self) -> bool:
         """Whether the norms span all rows instead of one each."""
         return any(norm.name == "global" for norm in self.norms)

@@ -79,7 +79,9 @@ class Choice:
 
     def read(self, name: str, value: Any, numbers: list[Any]) -> Hashable:
         if value not in self.options:
-            raise ValueError(f"{name} must be {' or '.join(map(repr, self.options))}, got {value!r}")
+            raise ValueError(
+                f"{name} must be {' or '.join(map(repr, self.options))}, got {value!r}"
+            )
         return self.options[self.options.index(value)]
 
     def bind(self, form: Any, symbols: Iterator[Value]) -> Any:

@@ -1,98 +1,131 @@
 """Packs batches into the tables that the compiled code reads."""
 
-import os
 from collections.abc import Collection, Sequence
 from functools import cache
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headway.engines.numba.kernel import compile_kernel
-from headway.engines.numba.launch import BLOCK, TASK_FIELDS, Doubles, launch
-from headway.engines.numba.survey import ADDRESSES, WIDTH, survey
+from headway.engines.numba import carry
+from headway.engines.numba.kernel import Pass, compile_kernel
+from headway.engines.numba.launch import BLOCK, TASK_FIELDS, launch
+from headway.engines.numba.survey import ADDRESSES, CARRIED, WIDTH, survey
 from headway.engines.work import Batch, Row, is_plain
 from headway.rules.program import Program
-
-# A forked child inherits GNU OpenMP's bookkeeping but not its threads, and would wait for them.
-_POOL_OWNER = os.getpid()
 
 
 class NumbaJob:
     """Takes every row that is a set of flat float32 or float64 arrays, and lists the others."""
 
     def __init__(self, batches: Sequence[Batch], without: Collection[Row] = ()) -> None:
-        self._batches = batches
+        self._lines: dict[Batch, range] = {}
         self._tensors: list[Any] = []  # keeps all the memory alive until the job is done
-        layout, firsts = [], {}
-        lines = widest = 0
+        layout: list[int] = []
+        lines = widest = norms = 0
         for batch in batches:
-            firsts[batch] = len(self._tensors)
-            for column in batch.columns:
+            params, program = batch.columns[0], batch.program
+            if without:
+                params = [None if (batch, i) in without else p for i, p in enumerate(params)]  # type: ignore[misc]
+            for column in params, *batch.columns[1:]:
                 self._tensors += column
-            operands = len(batch.columns) - batch.program.steps
-            layout.append((len(batch), operands, batch.program.steps))
-            lines, widest = lines + len(batch), max(widest, operands)
-        if odd := {kind for kind in set(map(type, self._tensors)) if not is_plain(kind)}:
+            operands = len(batch.columns) - program.steps
+            layout += len(params), operands, program.steps
+            self._lines[batch] = range(lines, lines := lines + len(params))
+            widest, norms = max(widest, operands), max(norms, len(program.norms))
+        if odd := [kind for kind in set(map(type, self._tensors)) if not is_plain(kind)]:
             self._tensors = [None if type(item) in odd else item for item in self._tensors]
-        for batch, position in without:
-            self._tensors[firsts[batch] + position] = None
 
         self._table = np.zeros((lines, ADDRESSES + widest), np.int64)
+        self._squares = np.zeros((lines, norms))
+        self._carrying = self._recall() if norms else []
         self.spans = np.zeros((2, lines * widest), np.int64)
         taken, size, self._widths = survey(
             id(self._tensors), np.array(layout, np.int64), self._table, self.spans
         )
         self._blocks = taken + size // BLOCK
-        self._norm_count = max(len(batch.program.norms) for batch in batches)
         self.declined: list[Row] = []
         if taken < lines:
             rows = [Row(batch, position) for batch in batches for position in range(len(batch))]
             self.declined = [rows[line] for line in np.flatnonzero(self._table[:, WIDTH] == 0)]
+            self._squares[self._table[:, WIDTH] == 0] = 0
 
     def global_squares(self) -> Tensor:
-        squares = np.zeros(self._norm_count)
-        self._launch(squares, update=False)
-        return torch.from_numpy(squares)
+        self._launch(update=False)
+        total = np.zeros(self._squares.shape[1])
+        for lines in self._global_lines():
+            total += self._squares[lines].sum(axis=0)
+        return torch.from_numpy(total)
 
-    def run(self, global_norms: Tensor | None) -> None:
-        norms = np.zeros(self._norm_count)
-        if global_norms is not None:
-            norms[:] = global_norms.tolist()
-        self._launch(norms, update=True)
-        for batch in self._batches:  # autograd cannot see writes through raw pointers
-            for column in batch.columns[: 1 + len(batch.program.slots)]:
-                torch.autograd.graph.increment_version(column)
+    def run(self, global_squares: Tensor | None) -> None:
+        if global_squares is not None:
+            for lines in self._global_lines():
+                self._squares[lines] = global_squares.tolist()
+        self._launch(update=True)
+        written = []
+        for batch in self._lines:
+            for column in batch.columns[: len(batch.program.outputs)]:
+                written += column
+        torch.autograd.graph.increment_version(written)  # autograd cannot see raw writes
+        for line, slots in self._carrying:
+            if self._table[line, WIDTH]:
+                for norm, slot in slots.items():
+                    carry.remember(slot, float(self._squares[line, norm]))
 
-    def _launch(self, pooled: Doubles, update: bool) -> None:
+    def _recall(self) -> list[tuple[int, dict[int, Tensor]]]:
+        """Enter the squares that the last step left, and list the slots worth that trouble."""
+        carrying = []
+        for batch, lines in self._lines.items():
+            carried, columns = batch.program.carried, batch.columns
+            if not carried or max(map(Tensor.numel, columns[0])) < carry.SMALLEST:
+                continue
+            for position, param in enumerate(columns[0]):
+                if param.numel() >= carry.SMALLEST:
+                    slots = {norm: columns[column][position] for norm, column in carried.items()}
+                    carrying.append((line := lines[position], slots))
+                    if None not in (squares := list(map(carry.recall, slots.values()))):
+                        self._table[line, CARRIED] = 1
+                        for norm, value in zip(slots, squares, strict=True):
+                            self._squares[line, norm] = value
+        return carrying
+
+    def _global_lines(self) -> list[slice]:
+        return [
+            slice(r.start, r.stop) for batch, r in self._lines.items() if batch.program.is_global
+        ]
+
+    def _launch(self, update: bool) -> None:
         if not self._widths:
             return
         lines = []
         numbers: list[float] = []
-        for batch in self._batches:
+        for batch in self._lines:
             lines.append((len(numbers), *_describe(batch.program, self._widths)))
             numbers += map(float, batch.numbers)
         launch(
             self._table,
             np.array(lines, np.int64),
             np.array(numbers),
+            self._squares,
             np.empty((self._blocks + 2, TASK_FIELDS), np.int64),
-            np.zeros((self._blocks + 2, len(pooled))),
-            pooled,
+            np.zeros((self._blocks, self._squares.shape[1])),
             update,
-            torch.get_num_threads() if os.getpid() == _POOL_OWNER else 1,
+            torch.get_num_threads(),
         )
 
 
 @cache
 def _describe(program: Program, widths: int) -> tuple[int, ...]:
     """A program's part of its line in `batches`, with kernels for just the widths in use."""
+    needed = {
+        Pass.MEASURE: program.norms,
+        Pass.MEASURE_UNCARRIED: program.carried,
+        Pass.UPDATE: True,
+    }
     kernels = [
-        compile_kernel(program, width, measure).address
-        if widths & width and (program.norms or not measure)
-        else 0
-        for measure in (True, False)
-        for width in (4, 8)
+        compile_kernel(program, width, kind).address if widths & width and needed[kind] else 0
+        for width, kind in product((4, 8), Pass)
     ]
-    return len(program.norms), program.is_global, *kernels
+    return program.is_global, *kernels

@@ -15,8 +15,18 @@ from numba import cfunc, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from headway.engines.numba.kernel import Pass
 from headway.engines.numba.libtorch import I32, PARALLEL_FOR, call, integers
-from headway.engines.numba.survey import ADDRESSES, BATCH, COUNTER, OPTIONS, SIZE, WIDTH, Integers
+from headway.engines.numba.survey import (
+    ADDRESSES,
+    BATCH,
+    CARRIED,
+    COUNTER,
+    OPTIONS,
+    SIZE,
+    WIDTH,
+    Integers,
+)
 
 Doubles = npt.NDArray[np.float64]
 
@@ -24,10 +34,12 @@ BLOCK = 1 << 14  # elements
 GRAIN = 1 << 14  # fewer elements than this are not worth another thread
 WAVE = 1 << 17  # elements for each thread that stay in its cache between measuring and updating
 
-# A line of `batches`. Each kind of kernel has two addresses: for widths of 4 and of 8 bytes.
-NUMBERS, NORM_COUNT, IS_GLOBAL, MEASURERS, UPDATERS, BATCH_FIELDS = 0, 1, 2, 3, 5, 7
-# A line of `tasks`: one block. OFFSET counts the elements in all the blocks before it.
-OFFSET, MEASURER, UPDATER, COLUMNS, SETTINGS, STEP, BEGIN, END, NORMS, TASK_FIELDS = range(10)
+# A line of `batches`. From KERNELS on, it has each pass's kernel for 4 bytes, and then for 8.
+NUMBERS, IS_GLOBAL, KERNELS = range(3)
+_PASSES, _UPDATE = len(Pass), int(Pass.UPDATE)
+# A line of `tasks`: one block of a row. OFFSET counts the elements in all the blocks before it.
+LINE, OFFSET, MEASURER, UPDATER, COLUMNS, SETTINGS, STEP, BEGIN, END, SQUARES, SUMS = range(11)
+TASK_FIELDS = 11
 
 _FLUSH_TO_ZERO = 0x9F80  # x86's default MXCSR, plus FTZ
 
@@ -57,8 +69,8 @@ def _worker(begin: int, end: int, context: int) -> None:
     task = integers(address)
     while task[OFFSET] < end:
         if task[OFFSET] >= begin and task[kernel]:
-            args = task[COLUMNS], task[SETTINGS], task[STEP], task[BEGIN], task[END], task[NORMS]
-            call(task[kernel], args)
+            where = task[COLUMNS], task[SETTINGS], task[STEP], task[BEGIN], task[END]
+            call(task[kernel], where + (task[SQUARES], task[SUMS]))  # noqa: RUF005
         address += 8 * TASK_FIELDS
         task = integers(address)
     _swap_float_mode(mode)
@@ -72,23 +84,27 @@ def launch(
     table: Integers,
     batches: Integers,
     numbers: Doubles,
+    squares: Doubles,
     tasks: Integers,
     sums: Doubles,
-    pooled: Doubles,
     update: bool,
     threads: int,
 ) -> None:
-    """Without `update`, add the global rows' squares to `pooled`; with it, read their norms there.
+    """Without `update`, just measure the global rows. With it, measure the others and update all.
 
-    `tasks` and `sums` are scratch space, with a line for each block and two to spare.
+    `squares` has each row's squared norms: zero if they are yet to be measured, and after an update
+    the ones carried to the next step. `tasks` and the zeroed `sums` are scratch space, with a line
+    for each block and two to spare.
     """
-    context = tasks.ctypes.data + (len(tasks) - 1) * 8 * TASK_FIELDS
+    norms = squares.shape[1]
     count = offset = 0
     for line in range(len(table)):
-        batch, wide = table[line, BATCH], table[line, WIDTH] // 8
+        batch = table[line, BATCH]
         is_global = batches[batch, IS_GLOBAL]
         if not table[line, WIDTH] or not (update or is_global):
             continue
+        kernels = KERNELS + _PASSES * (table[line, WIDTH] // 8)
+        measurer = 0 if update and is_global else batches[batch, kernels + table[line, CARRIED]]
         t = 0
         if table[line, COUNTER]:
             t = integers(table[line, COUNTER])[0] + 1
@@ -96,23 +112,26 @@ def launch(
         begin = 0
         while begin < table[line, SIZE]:
             end = min(begin + BLOCK, table[line, SIZE])
-            task = integers(tasks.ctypes.data + count * 8 * TASK_FIELDS)
-            known = update and is_global
+            task = integers(tasks.ctypes.data + 8 * count * TASK_FIELDS)
+            task[LINE] = line
             task[OFFSET] = offset
-            task[MEASURER] = 0 if known else batches[batch, MEASURERS + wide]
-            task[UPDATER] = batches[batch, UPDATERS + wide]
+            task[MEASURER] = measurer
+            task[UPDATER] = batches[batch, kernels + _UPDATE]
             task[COLUMNS] = table.ctypes.data + 8 * (line * table.shape[1] + ADDRESSES)
             task[SETTINGS] = numbers.ctypes.data + 8 * batches[batch, NUMBERS]
             task[STEP] = t
             task[BEGIN] = begin
             task[END] = end
-            task[NORMS] = pooled.ctypes.data if known else sums.ctypes.data + 8 * count * len(pooled)
+            task[SQUARES] = squares.ctypes.data + 8 * line * norms
+            task[SUMS] = sums.ctypes.data + 8 * count * norms
             offset += end - begin
             count += 1
             begin = end
     tasks[count, OFFSET] = offset
     tasks[count, BEGIN] = 0
 
+    # Rows that need measuring go in waves, so that updating them finds their data in the cache.
+    context = tasks.ctypes.data + 8 * (count + 1) * TASK_FIELDS
     first = 0
     while first < count:
         start, last = tasks[first, OFFSET], first + 1
@@ -121,24 +140,14 @@ def launch(
         while last < count and (tasks[last, BEGIN] or tasks[last, OFFSET] < limit):
             measures |= tasks[last, MEASURER] != 0
             last += 1
-        stop = tasks[last, OFFSET]
-        grain = GRAIN if threads > 1 else offset
-        integers(context)[0] = tasks.ctypes.data + first * 8 * TASK_FIELDS
-        if measures:
-            integers(context)[1] = MEASURER
-            call(PARALLEL_FOR, (start, stop, grain, _WORKER, context))
-            for norm in range(len(pooled)):
-                total, head = 0.0, first
-                for block in range(first, last):
-                    if tasks[block, MEASURER]:
-                        total += sums[block, norm]
-                    if update and not tasks[block + 1, BEGIN]:
-                        while head <= block:
-                            sums[head, norm] = np.sqrt(total)
-                            head += 1
-                        total = 0.0
-                pooled[norm] += total
-        if update:
-            integers(context)[1] = UPDATER
-            call(PARALLEL_FOR, (start, stop, grain, _WORKER, context))
+        integers(context)[0] = tasks.ctypes.data + 8 * first * TASK_FIELDS
+        for kernel in range(UPDATER - measures, UPDATER + update):
+            integers(context)[1] = kernel
+            call(PARALLEL_FOR, (start, tasks[last, OFFSET], GRAIN, _WORKER, context))
+            for block in range(first, last):
+                for norm in range(norms):
+                    if kernel == UPDATER and not tasks[block, BEGIN]:
+                        squares[tasks[block, LINE], norm] = 0
+                    squares[tasks[block, LINE], norm] += sums[block, norm]
+                    sums[block, norm] = 0
         first = last

@@ -58,7 +58,10 @@ def _getter(name: str, answer: Any = I64) -> Any:
 
 def _predicate(name: str) -> Any:
     """`at::native::<name>`: the C interface does not tell these flags."""
-    windows, others = f"?{name}@native@at@@YA_NAEBVTensor@2@@Z", f"_ZN2at6native{len(name)}{name}ERKNS_6TensorE"
+    windows, others = (
+        f"?{name}@native@at@@YA_NAEBVTensor@2@@Z",
+        f"_ZN2at6native{len(name)}{name}ERKNS_6TensorE",
+    )
     address = I64(_address(windows if sys.platform == "win32" else others))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -19,15 +19,13 @@ class StagedJob:
     def global_squares(self) -> Tensor:
         return self._stage()[0].global_squares()
 
-    def run(self, global_norms: Tensor | None) -> None:
+    def run(self, global_squares: Tensor | None) -> None:
         job, staged = self._stage()
-        job.run(global_norms)
-        for column, (original,) in enumerate(self._batch.columns):
-            name = self._batch.program.columns[column]
-            if name == "step" and job.declined:  # an empty tensor, which has no address
-                original += 1
-            elif name != "grad" and staged[column] is not original:
-                original.copy_(staged[column])
+        job.run(global_squares)
+        written = self._batch.columns[: len(self._batch.program.outputs)]
+        for (original,), copy in zip(written, staged, strict=False):
+            if copy is not original:
+                original.copy_(copy)
 
     def _stage(self) -> tuple[NumbaJob, list[Tensor]]:
         program, (param,) = self._batch.program, self._batch.columns[0]
@@ -47,6 +45,6 @@ class StagedJob:
             for name, (tensor,) in zip(program.columns, self._batch.columns, strict=True)
         ]
         job = NumbaJob([Batch(program, self._batch.numbers, [[tensor] for tensor in staged])])
-        if job.declined and param.numel():
+        if job.declined:
             raise RuntimeError('the Numba engine cannot address this tensor; use engine="torch"')
         return job, staged

@@ -1,5 +1,7 @@
 """Decides which rows the kernel can safely treat as flat arrays, and finds their addresses."""
 
+from typing import Any
+
 import numpy as np
 import numpy.typing as npt
 from numba import njit
@@ -11,11 +13,15 @@ Integers = npt.NDArray[np.int64]
 
 # A table has one line for each row. SIZE counts real numbers of WIDTH bytes, and a WIDTH of zero
 # means that the row was declined. The address of each of the row's columns starts at ADDRESSES.
-WIDTH, SIZE, BATCH, COUNTER, ADDRESSES = range(5)
+# CARRIED is the caller's to set: whether the last step left the norms of the row's slots.
+WIDTH, SIZE, BATCH, COUNTER, CARRIED, ADDRESSES = range(6)
 
 _STRIDED, _CPU = lib.constant("layout_strided"), lib.constant("device_type_cpu")
-_FLOAT32, _FLOAT64 = lib.constant("dtype_float32"), lib.constant("dtype_float64")
-_COMPLEX64, _COMPLEX128 = lib.constant("dtype_complex64"), lib.constant("dtype_complex128")
+_FORMATS = np.zeros((64, 2), np.int64)  # for each dtype's code: its real numbers' width and count
+_FORMATS[lib.constant("dtype_float32")] = 4, 1
+_FORMATS[lib.constant("dtype_float64")] = 8, 1
+_FORMATS[lib.constant("dtype_complex64")] = 4, 2
+_FORMATS[lib.constant("dtype_complex128")] = 8, 2
 _INT64 = lib.constant("dtype_int64")
 _NONE = id(None)
 
@@ -26,14 +32,16 @@ _helper = njit(no_cpython_wrapper=True, **OPTIONS)
 
 @_helper
 def _memory(tensor: int, dtype: int, itemsize: int, numel: int) -> int:
-    """The address of `numel` ordinary elements of `dtype` that the tensor owns, or zero."""
-    if lib.get_dtype(tensor) != dtype or lib.get_numel(tensor) != numel:
-        return 0
+    """The address of `numel` ordinary elements of `dtype` that the tensor owns, or -1."""
+    if lib.get_dtype(tensor) != dtype:
+        return -1
     if lib.is_neg(tensor) | lib.is_conj(tensor) | lib.is_inference(tensor):
+        return -1
+    if numel == 0:
         return 0
     if lib.get_storage_size(tensor) < (lib.get_storage_offset(tensor) + numel) * itemsize:
-        return 0
-    return int(lib.get_data_ptr(tensor))
+        return -1
+    return int(lib.get_data_ptr(tensor) or -1)
 
 
 @_helper
@@ -47,61 +55,70 @@ def _handle(tensors: int, index: int) -> int:
 
 
 @_helper
-def _is_dense_like(tensor: int, param: int) -> bool:
-    """Whether the two have one shape and one order in memory, with no gaps or repeats."""
-    dims = lib.get_dim(param)
-    if lib.get_dim(tensor) != dims or lib.get_sizes(tensor) < 0:
-        return False
-    sizes, strides = integers(lib.get_sizes(tensor)), integers(lib.get_strides(tensor))
-    wanted, wanted_strides = integers(lib.get_sizes(param)), integers(lib.get_strides(param))
+def _is_dense(dims: int, sizes: Any, strides: Any, numel: int) -> bool:
+    """Whether some order of the dimensions tiles the memory, with no gaps or repeats."""
     covered, dim = 1, dims - 1
-    while dim >= 0:
-        if sizes[dim] != wanted[dim] or (sizes[dim] > 1 and strides[dim] != wanted_strides[dim]):
-            return False
-        dim -= 1
-    dim = dims - 1
-    while dim >= 0:  # dense means that some order of the dimensions tiles the memory
+    while dim >= 0 and covered < numel:
         if sizes[dim] > 1 and strides[dim] == covered:
             covered *= sizes[dim]
             dim = dims
         dim -= 1
-    return bool(covered == lib.get_numel(tensor))
+    return covered >= numel
+
+
+@_helper
+def _has_layout(tensor: int, dims: int, sizes: Any, strides: Any) -> bool:
+    address = lib.get_sizes(tensor)
+    if address < 0 or lib.get_dim(tensor) != dims:
+        return False
+    own_sizes, own_strides = integers(address), integers(lib.get_strides(tensor))
+    same = True
+    for dim in range(dims):
+        same &= (own_sizes[dim] == sizes[dim]) & (
+            (own_strides[dim] == strides[dim]) | (sizes[dim] < 2)
+        )
+    return same
 
 
 @njit(**OPTIONS)
-def survey(tensors: int, layout: Integers, table: Integers, spans: Integers) -> tuple[int, int, int]:
+def survey(
+    tensors: int, layout: Integers, table: Integers, spans: Integers
+) -> tuple[int, int, int]:
     """Fill a zeroed `table` and `spans`. Return the rows taken, their size and their widths or-ed.
 
     `tensors` is the id of a list that holds each batch's columns in turn, with None for anything
     that is not a plain tensor. `layout` has (rows, operands, whether it steps) for each batch.
     """
     line = first = span = taken = size = widths = 0
-    for batch in range(len(layout)):
-        rows, operands, steps = layout[batch, 0], layout[batch, 1], layout[batch, 2]
+    for batch in range(len(layout) // 3):
+        rows, operands, steps = layout[3 * batch], layout[3 * batch + 1], layout[3 * batch + 2]
         for position in range(first, first + rows):
             param = _handle(tensors, position)
             dtype = lib.get_dtype(param) if param else -1
-            single = dtype == _FLOAT32 or dtype == _COMPLEX64  # noqa: SIM109
-            double = dtype == _FLOAT64 or dtype == _COMPLEX128  # noqa: SIM109
-            width = 4 * single + 8 * double
-            parts = 1 + (dtype == _COMPLEX64) + (dtype == _COMPLEX128)
-            numel = lib.get_numel(param) if width else 0
-
-            column = 0
-            while width and column < operands:
-                tensor = _handle(tensors, position + column * rows)
-                if tensor and _is_dense_like(tensor, param):
-                    address = _memory(tensor, dtype, width * parts, numel)
+            width = parts = 0
+            if 0 <= dtype < len(_FORMATS):
+                width, parts = _FORMATS[dtype, 0], _FORMATS[dtype, 1]
+            shape = lib.get_sizes(param) if width else -1
+            numel = 0
+            if shape > 0:
+                dims, numel = lib.get_dim(param), lib.get_numel(param)
+                sizes, strides = integers(shape), integers(lib.get_strides(param))
+                fits = _is_dense(dims, sizes, strides, numel)
+                for column in range(operands):
+                    tensor, address = _handle(tensors, position + column * rows), -1
+                    if tensor and _has_layout(tensor, dims, sizes, strides):
+                        address = _memory(tensor, dtype, width * parts, numel)
                     table[line, ADDRESSES + column] = address
-                width *= table[line, ADDRESSES + column] > 0
-                column += 1
-            if width and steps:
-                counter = _handle(tensors, position + operands * rows)
-                address = _memory(counter, _INT64, 8 * steps, steps) if counter else 0
-                table[line, COUNTER] = address
-                width *= address > 0 and integers(address)[0] >= 0
+                    fits &= address >= 0
+                if steps:
+                    counter, address = _handle(tensors, position + operands * rows), -1
+                    if counter and lib.get_dim(counter) == 0:
+                        address = _memory(counter, _INT64, 8 * steps, steps)
+                    table[line, COUNTER] = address
+                    fits &= address > 0 and integers(address)[0] >= 0
+                width *= fits
 
-            if width:
+            if shape > 0 and width:
                 table[line, WIDTH] = width
                 table[line, SIZE] = numel * parts
                 table[line, BATCH] = batch

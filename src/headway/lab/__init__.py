@@ -1,0 +1,1 @@
+"""Comparisons, benchmarks and the command line. Needs the `lab` extra."""

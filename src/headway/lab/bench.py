@@ -1,0 +1,152 @@
+"""Times whole `step()` calls beside torch's optimizers, in one run."""
+
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+from time import perf_counter
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, AdamW, Optimizer
+
+from headway.lab import models
+from headway.optim import Acutum, AdamWT
+
+Factory = Callable[..., Optimizer]
+
+
+def _images(batch: int, *shape: int) -> Callable[[], Tensor]:
+    return lambda: torch.randn(batch, *shape)
+
+
+def _tokens() -> Tensor:
+    return torch.randint(50257, (1, 16))
+
+
+# Batches are small because only the step is timed: the passes are there to disturb the caches,
+# the allocator and the threads as training does.
+MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[], Tensor]]] = {
+    "logreg": (partial(models.mlp, 784, 10), _images(128, 784)),
+    "densenet": (models.densenet, _images(2, 3, 32, 32)),
+    "lora": (lambda: models.with_lora(models.Transformer()), _tokens),
+    "resnet50": (models.resnet, _images(2, 3, 64, 64)),
+    "gpt2": (models.Transformer, _tokens),
+}
+
+_sgd = partial(SGD, momentum=0.9)
+FAMILIES: tuple[dict[str, Factory], ...] = (
+    {
+        "AdamWT": AdamWT,
+        "AdamWT portable": partial(AdamWT, engine="torch"),
+        "AdamW default": AdamW,
+        "AdamW foreach": partial(AdamW, foreach=True),
+        "AdamW fused": partial(AdamW, fused=True),
+    },
+    {
+        "Acutum": Acutum,
+        "Acutum global": partial(Acutum, norm="global"),
+        "Acutum decay": partial(Acutum, weight_decay=5e-4),
+        "Acutum portable": partial(Acutum, engine="torch"),
+        "SGD default": _sgd,
+        "SGD foreach": partial(_sgd, foreach=True),
+        "SGD fused": partial(_sgd, fused=True),
+        "SGD fused decay": partial(_sgd, fused=True, weight_decay=5e-4),
+    },
+)
+RATIOS = (
+    ("AdamWT", "AdamW fused"),
+    ("AdamWT", "AdamW default"),
+    ("AdamWT portable", "AdamW foreach"),
+    ("Acutum", "SGD fused"),
+    ("Acutum global", "SGD fused"),
+    ("Acutum decay", "SGD fused decay"),
+    ("Acutum portable", "SGD foreach"),
+)
+# The least that a step must move for each float32 parameter: reads and writes of p, g and state.
+BYTES_MOVED = {"AdamWT": 44, "AdamW fused": 28, "Acutum": 20, "SGD fused": 20}
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Each optimizer's median step on one model."""
+
+    model: str
+    in_loop: bool
+    tensors: int
+    parameters: int
+    seconds: dict[str, float]
+
+
+def time_model(name: str, rounds: int) -> Iterator[Timing]:
+    """Time the steps on their own, and then inside a training loop."""
+    torch.manual_seed(0)
+    build, make_batch = MODELS[name]
+    model, batch = build(), make_batch()
+    params = [param for param in model.parameters() if param.requires_grad]
+
+    def backward() -> None:
+        model.zero_grad()
+        model(batch).logsumexp(-1).mean().backward()
+
+    backward()
+    for in_loop in (False, True):
+        seconds: dict[str, float] = {}
+        for family in FAMILIES:
+            optimizers = {label: make(params, lr=1e-6) for label, make in family.items()}
+            seconds |= _race(optimizers, backward if in_loop else lambda: None, rounds)
+        yield Timing(name, in_loop, len(params), sum(map(Tensor.numel, params)), seconds)
+
+
+def _race(
+    optimizers: dict[str, Optimizer], prepare: Callable[[], None], rounds: int
+) -> dict[str, float]:
+    """Take turns, so that a slow spell of the machine falls on all alike."""
+    times = defaultdict(list)
+    for optimizer in optimizers.values():
+        optimizer.step()  # creates state and compiles
+    for _ in range(rounds):
+        for label, optimizer in optimizers.items():
+            deadline = perf_counter() + 0.1
+            while perf_counter() < deadline:
+                prepare()
+                times[label].append(_seconds(optimizer.step))
+    return {label: median(samples) for label, samples in times.items()}
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    start = perf_counter()
+    action()
+    return perf_counter() - start
+
+
+def memory_bandwidth() -> float:
+    """Bytes a second read and written by the best of torch's plainest loops, on 512 MB arrays."""
+    x, y = torch.ones(2, 1 << 27)
+    loops: Sequence[tuple[int, Callable[[], object]]] = (
+        (2, partial(x.copy_, y)),
+        (2, x.neg_),
+        (3, partial(x.add_, y)),
+    )
+    size: int = x.nbytes
+    return max(streams * size / _seconds(loop) for streams, loop in loops for _ in range(5))
+
+
+_FIRST_STEP = """
+import sys, time, torch, headway
+param = torch.zeros(1000, requires_grad=True)
+param.grad = torch.ones(1000)
+optimizer = getattr(headway, sys.argv[1])([param])
+start = time.perf_counter()
+optimizer.step()
+print(time.perf_counter() - start)
+"""
+
+
+def first_steps(names: Iterable[str] = ("AdamWT", "Acutum")) -> dict[str, float]:
+    """Seconds for the first step in a new process, which imports Numba and compiles."""
+    command = [sys.executable, "-c", _FIRST_STEP]
+    return {name: float(subprocess.check_output([*command, name])) for name in names}

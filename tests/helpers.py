@@ -1,0 +1,117 @@
+import copy
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from papers import paper_for
+
+import headway
+
+SHAPES = [(7, 5), (33,), (2, 3, 4, 5)]
+TOLERANCE = {
+    torch.float32: 1e-5,
+    torch.float64: 1e-12,
+    torch.complex64: 1e-5,
+    torch.complex128: 1e-12,
+}
+
+
+@dataclass
+class Subject:
+    """One optimizer, with some settings, on one engine. Calling it builds the optimizer."""
+
+    name: str
+    settings: dict
+    engine: str
+
+    def __call__(self, params, **overrides):
+        return getattr(headway, self.name)(
+            params, **{"engine": self.engine, **self.settings, **overrides}
+        )
+
+    def paper(self, params, **overrides):
+        return paper_for(self.name, [to_numpy(p) for p in params], **self.settings | overrides)
+
+
+def to_numpy(tensor):
+    if tensor is None:
+        return None
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().numpy().copy()
+
+
+def noise(shapes=SHAPES, seed=0, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=generator, dtype=dtype) for shape in shapes]
+
+
+def parameters(shapes=SHAPES, dtype=torch.float32):
+    return [torch.nn.Parameter(x) for x in noise(shapes, seed=999, dtype=dtype)]
+
+
+def twins(params):
+    return [
+        torch.nn.Parameter(p.detach().clone(memory_format=torch.contiguous_format)) for p in params
+    ]
+
+
+def params_of(optimizer):
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def set_grads(params, seed):
+    """Gradients that depend on the seed and the shapes alone."""
+    for p, grad in zip(params, noise([p.shape for p in params], seed), strict=True):
+        p.grad = (torch.complex(grad, grad.square() - 1) if p.is_complex() else grad).to(p.dtype)
+
+
+def train(optimizer, steps=3, start=0, paper=None):
+    params = params_of(optimizer)
+    for seed in range(start, start + steps):
+        set_grads(params, seed)
+        if paper:
+            paper.step([to_numpy(p.grad) for p in params])
+        optimizer.step()
+    return params
+
+
+def snapshot(optimizer):
+    return [p.detach().clone() for p in params_of(optimizer)], copy.deepcopy(optimizer.state_dict())
+
+
+def assert_same(actual, expected):
+    """Bit for bit, dtypes included, through any nesting."""
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    elif isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        assert_same([actual[key] for key in expected], list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        for a, b in zip(actual, expected, strict=True):
+            assert_same(a, b)
+    else:
+        assert actual == expected
+
+
+def assert_follows(params, paper):
+    """For runs that start away from zero, where rounding scales with the parameters."""
+    for param, x in zip(params, paper.xs, strict=True):
+        assert np.linalg.norm(to_numpy(param) - x) <= TOLERANCE[param.dtype] / 10 * np.linalg.norm(
+            x
+        )
+
+
+def run_python(code, *args, timeout=120, **options):
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, args)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+        **options,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

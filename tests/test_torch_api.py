@@ -1,0 +1,158 @@
+"""What scripts and frameworks expect of any torch optimizer."""
+
+import pytest
+import torch
+from helpers import assert_follows, assert_same, parameters, set_grads, snapshot, train, twins
+
+import headway
+from headway.engines.numba.kernel import compile_kernel
+
+NAN = float("nan")
+
+
+def test_groups_keep_their_own_settings(make):
+    params = parameters()
+    groups = [{"params": params[:1], "lr": 0.3, "weight_decay": 0.0}, {"params": params[1:2]}]
+    scope = {"norm": "tensor"} if "norm" in make.settings else {}
+    optimizer = make(groups, **scope)
+    optimizer.add_param_group({"params": params[2:], "maximize": True})
+    own = [{"lr": 0.3, "weight_decay": 0.0}, {}, {"maximize": True}]
+    papers = [make.paper([p], **settings, **scope) for p, settings in zip(params, own, strict=True)]
+    for seed in range(3):
+        train(optimizer, 1, seed)
+        for param, paper in zip(params, papers, strict=True):
+            paper.step([param.grad.double().numpy()])
+            assert_follows([param], paper)
+
+
+def test_a_global_norm_spans_the_groups_that_ask_for_it(engine):
+    a, b, c = params = parameters()
+    groups = [{"params": [a]}, {"params": [b], "norm": "tensor"}, {"params": [c]}]
+    x, y, z = copies = twins(params)
+    optimizers = (
+        headway.Acutum([x, z], norm="global", engine=engine),
+        headway.Acutum([y], engine=engine),
+    )
+    for seed in range(3):
+        set_grads(copies, seed)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_same(train(headway.Acutum(groups, norm="global", engine=engine)), copies)
+
+
+def test_closures_and_hooks(make):
+    (param,), calls = parameters([(3,)]), []
+    optimizer, start = make([param]), param.detach().clone()
+    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+
+    def closure():
+        calls.append("closure")
+        (loss := param.square().sum()).backward()
+        return loss
+
+    with torch.no_grad():
+        assert optimizer.step(closure) == start.square().sum()
+    assert calls == ["before", "closure", "after"]
+    assert param.norm() < start.norm()
+
+
+@pytest.mark.parametrize("lr", [0.01, torch.tensor(0.01), torch.tensor([0.01])], ids=repr)
+def test_a_schedule_is_obeyed_at_once_with_no_compiling(make, lr):
+    params = parameters()
+    optimizer = make(params, lr=lr.clone() if torch.is_tensor(lr) else lr)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 0.05, total_steps=12, base_momentum=0.3
+    )
+    paper, group, compiled = make.paper(params), optimizer.param_groups[0], set()
+    for seed in range(10):
+        paper.settings |= {name: group[name] for name in ("betas", "momentum") if name in group}
+        paper.settings["lr"] = float(group["lr"])
+        train(optimizer, 1, seed, paper)
+        schedule.step()
+        compiled.add(compile_kernel.cache_info().misses)
+    assert_follows(params, paper)
+    assert len(compiled) == 1
+
+
+def test_grad_scaler_unscales_and_skips(make):
+    (param,) = parameters([(5,)])
+    (twin,), optimizer, scaler = twins([param]), make([param]), torch.amp.GradScaler("cpu")
+    for factor in (float("inf"), 2.0):
+        optimizer.zero_grad()
+        scaler.scale(param.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    twin.grad = torch.full((5,), 2.0)
+    make([twin]).step()
+    assert_same(param, twin)
+
+
+def test_a_step_inside_a_compiled_function(make):
+    optimizer = make(parameters())
+    step = torch.compile(lambda: optimizer.step(), backend="eager")
+    for seed in range(3):
+        set_grads(optimizer.param_groups[0]["params"], seed)
+        step()
+    assert_same(optimizer.param_groups[0]["params"], train(make(parameters())))
+
+
+def test_torchs_own_switches_are_accepted(make):
+    switched = make(parameters(), foreach=False, fused=True, capturable=True)
+    assert_same(train(switched), train(make(parameters())))
+
+
+BAD_SETTINGS = [
+    *(
+        (name, "lr", x, r"\[0, inf\)")
+        for name in ("AdamT", "Acutum")
+        for x in (-1, NAN, float("inf"), "1e-3", None)
+    ),
+    ("AdamWT", "lr", torch.tensor(-1.0), r"\[0, inf\)"),
+    ("AdamWT", "lr", torch.ones(2), r"\[0, inf\)"),
+    ("AdamT", "eps", -1e-8, r"\[0, inf\)"),
+    ("AdamT", "weight_decay", NAN, r"\[0, inf\)"),
+    *(
+        ("AdamT", "betas", x, r"two numbers in \[0, 1\)")
+        for x in ((1.0, 0.9), (0.9, NAN), 0.9, (0.9,) * 3)
+    ),
+    ("AdamT", "gammas", (0.9, 1), r"\[0, 1\)"),
+    ("AdamT", "phis", (1.01, 0.5), r"\[0, 1\]"),
+    ("AdamT", "trend", "no", "False or True"),
+    ("Acutum", "maximize", None, "False or True"),
+    ("Acutum", "momentum", 1.5, r"\[0, 1\]"),
+    ("Acutum", "eps", 0.0, r"\(0, inf\)"),
+    ("Acutum", "norm", "layer", "'tensor' or 'global'"),
+    ("Acutum", "momentum_decay", "1/n", r"\[0, 1\] or '1/t'"),
+]
+
+
+@pytest.mark.parametrize(("name", "setting", "value", "allowed"), BAD_SETTINGS, ids=str)
+def test_bad_settings_are_named_wherever_they_enter(name, setting, value, allowed):
+    build, message = getattr(headway, name), f"^{setting} must be .*{allowed}, got"
+    with pytest.raises(ValueError, match=message):
+        build(parameters(), **{setting: value})
+
+    optimizer = build([{"params": parameters()}, {"params": parameters()}])
+    train(optimizer)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=message):
+        optimizer.add_param_group({"params": parameters(), setting: value})
+    good, optimizer.param_groups[1][setting] = optimizer.param_groups[1][setting], value
+    with pytest.raises(ValueError, match=message):
+        optimizer.step()
+    optimizer.param_groups[1][setting] = good
+    assert_same(snapshot(optimizer), before)
+
+
+def test_settings_as_a_config_file_gives_them():
+    ours = headway.AdamT(parameters(), lr=1, betas=[0, 0.5], amsgrad=0)
+    assert_same(train(ours), train(headway.AdamT(parameters(), lr=1.0, betas=(0.0, 0.5))))
+
+
+@pytest.mark.parametrize("option", [{"engine": "cuda"}, {"projection": 3}])
+def test_bad_options(option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
+        headway.AdamT(parameters(), **option)
+    with pytest.raises(ValueError, match="belongs to the whole optimizer"):
+        headway.AdamT([{"params": parameters(), **option}])
