@@ -66,8 +66,8 @@ RATIOS = (
     ("Acutum decay", "SGD fused decay"),
     ("Acutum portable", "SGD foreach"),
 )
-# The least that a step must move for each float32 parameter: reads and writes of p, g and state.
-BYTES_MOVED = {"AdamWT": 44, "AdamW fused": 28, "Acutum": 20, "SGD fused": 20}
+# What a step reads and writes for each float32 parameter. Acutum reads g twice.
+BYTES_MOVED = {"AdamWT": 44, "AdamW fused": 28, "Acutum": 24, "SGD fused": 20}
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,7 @@ class Timing:
     tensors: int
     parameters: int
     seconds: dict[str, float]
+    bandwidth: float  # the machine's, measured at the same time
 
 
 def time_model(name: str, rounds: int) -> Iterator[Timing]:
@@ -98,7 +99,9 @@ def time_model(name: str, rounds: int) -> Iterator[Timing]:
         for family in FAMILIES:
             optimizers = {label: make(params, lr=1e-6) for label, make in family.items()}
             seconds |= _race(optimizers, backward if in_loop else lambda: None, rounds)
-        yield Timing(name, in_loop, len(params), sum(map(Tensor.numel, params)), seconds)
+        yield Timing(
+            name, in_loop, len(params), sum(map(Tensor.numel, params)), seconds, memory_bandwidth()
+        )
 
 
 def _race(

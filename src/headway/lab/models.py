@@ -15,6 +15,13 @@ def mlp(*widths: int) -> nn.Module:
     return nn.Sequential(*layers[:-1])
 
 
+def small_cnn() -> nn.Module:
+    """The AdamT paper's c64-c64-fc600, for 32 × 32 colour images of ten classes."""
+    stages = [[nn.Conv2d(inputs, 64, 5), nn.ReLU(), nn.MaxPool2d(2)] for inputs in (3, 64)]
+    head = nn.Flatten(), nn.Linear(64 * 5 * 5, 600), nn.ReLU(), nn.Dropout(0.5), nn.Linear(600, 10)
+    return nn.Sequential(*stages[0], *stages[1], *head)
+
+
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
     return nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
 

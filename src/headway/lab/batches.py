@@ -1,0 +1,84 @@
+"""Reads a workload's data so that a seed alone decides what comes out."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import DataLoader
+
+from headway.lab.errors import LabError
+from headway.lab.workload import Data
+
+
+def seed_everything(*key: int) -> None:
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed takes a millisecond
+    if torch.accelerator.is_available():
+        torch.manual_seed(seed)
+
+
+@contextmanager
+def own_randomness(device: torch.device) -> Iterator[None]:
+    """Leave the global generators as they were found."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+
+def one_pass(data: Data, role: str, device: torch.device) -> Iterator[Any]:
+    """The batches, on `device`, in an order drawn from the global generators."""
+    if isinstance(data, Iterator):
+        raise LabError(
+            f"the {role} data is an iterator, which one run would exhaust; "
+            "pass a DataLoader, a list, or a function that returns a new iterator"
+        )
+    source = data() if callable(data) else data
+    if isinstance(source, DataLoader):
+        _forget_history(source)
+    is_empty = True
+    for batch in source:
+        is_empty = False
+        yield batch if device.type == "cpu" else _move(batch, device)
+    if is_empty:
+        raise LabError(f"the {role} data is empty or exhausted")
+
+
+def endless(data: Data, seed: int, device: torch.device) -> Iterator[Any]:
+    """Training batches. Each epoch is seeded anew, in case an optimizer draws random numbers."""
+    for epoch in count(1):
+        seed_everything(seed, epoch)
+        yield from one_pass(data, "training", device)
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    plain = dict(batch) if isinstance(batch, Mapping) else batch
+    return [leaf for leaf in tree_leaves(plain) if isinstance(leaf, Tensor)]
+
+
+def size_of(batch: Any) -> int:
+    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
+
+
+def _forget_history(loader: DataLoader[Any]) -> None:
+    """A loader's own generators would otherwise carry on from the run before."""
+    samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
+    for owner in loader, loader.batch_sampler, *samplers:
+        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            generator.manual_seed(random.getrandbits(63))
+    loader._iterator = None  # persistent workers keep generators too
+
+
+def _move(batch: Any, device: torch.device) -> Any:
+    return tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, batch)

@@ -1,0 +1,100 @@
+"""What each of the command line's commands does."""
+
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from headway.lab import bench as benchmark
+from headway.lab import built_in, environment, study, user_code
+from headway.lab.comparison import Comparison, load
+from headway.lab.contenders import Contender
+from headway.lab.errors import LabError, check_count, look_up
+from headway.lab.store import Store
+from headway.lab.workload import Workload
+
+
+def compare(workload: str, data: str | None = None, partial: bool = False, **options: Any) -> None:
+    if "optimizers" in options:
+        options["optimizers"] = [
+            user_code.find(name, Contender) if user_code.is_reference(name) else name
+            for name in filter(None, map(str.strip, options["optimizers"].split(",")))
+        ]
+    if not user_code.is_reference(workload):
+        problem = built_in.workload(workload, data, partial)
+    elif data or partial:
+        raise LabError(f"--data and --partial are for built-in workloads; {workload} loads its own")
+    else:
+        problem = user_code.find(workload, Workload)
+        if problem.name == Workload.name:
+            problem = replace(problem, name=PurePath(workload).name)
+    _show(study.compare(problem, **options))
+
+
+def report(folder: str) -> None:
+    comparison = load(folder)
+    with Store(folder).locked():
+        comparison.save()
+    _show(comparison)
+
+
+def bench(models: str = ",".join(benchmark.MODELS), rounds: int = 5) -> None:
+    check_count("rounds", rounds, 1, 1000)
+    names = [name.strip() for name in models.split(",")]
+    for name in names:
+        look_up("model", name, benchmark.MODELS)
+    console, machine = _console(), environment.describe(torch.device("cpu"))
+    console.print(
+        f"{machine['device']}, {torch.get_num_threads()} threads, torch {machine['torch']}, float32"
+    )
+    firsts = ", ".join(
+        f"{name} {seconds:.2f} s" for name, seconds in benchmark.first_steps().items()
+    )
+    console.print(f"First step in a new process, compiling included: {firsts}")
+
+    timings = []
+    for name in names:
+        with console.status(f"Timing {name}"):
+            timings += benchmark.time_model(name, rounds)
+    for in_loop, title in (False, "Steps alone"), (True, "Steps inside a training loop"):
+        console.print(
+            _bench_table(title, [timing for timing in timings if timing.in_loop == in_loop])
+        )
+
+
+def _bench_table(title: str, timings: list[benchmark.Timing]) -> Table:
+    table = Table("", title=title, box=box.SIMPLE_HEAD)
+    for timing in timings:
+        size = f"{timing.tensors} tensors\n{timing.parameters / 1e6:.3g} M"
+        table.add_column(f"{timing.model}\n{size}", justify="right")
+    for label in timings[0].seconds:
+        table.add_row(f"{label}, ms", *(f"{1e3 * x.seconds[label]:.4g}" for x in timings))
+    table.add_section()
+    for ours, peer in benchmark.RATIOS:
+        table.add_row(
+            f"{ours} / {peer}", *(f"{x.seconds[ours] / x.seconds[peer]:.2f}" for x in timings)
+        )
+    table.add_section()
+    for label, size_each in benchmark.BYTES_MOVED.items():
+        rates = (size_each * x.parameters / x.seconds[label] for x in timings)
+        table.add_row(f"{label}, GB/s", *(f"{rate / 1e9:.0f}" for rate in rates))
+    table.add_row("memory bandwidth, GB/s", *(f"{x.bandwidth / 1e9:.0f}" for x in timings))
+    return table
+
+
+def _show(comparison: Comparison) -> None:
+    console = _console()
+    console.print(comparison, crop=False)
+    console.print(f"\nReport: {comparison.folder / 'report.html'}", soft_wrap=True)
+    console.print(f"Plot:   {comparison.folder / 'curves.png'}", soft_wrap=True)
+
+
+def _console() -> Console:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 120
+    return console

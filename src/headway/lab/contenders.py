@@ -1,0 +1,113 @@
+"""The optimizers that can be compared, each with its search space."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+import headway
+from headway.lab.errors import LabError, look_up
+from headway.lab.space import MAX_KNOBS, Range, Space, fill, knobs
+
+
+@dataclass(frozen=True)
+class Contender:
+    """An optimizer, and the settings that it may be tuned over.
+
+    Args:
+        name: Shown in reports.
+        factory: Called as `factory(params, **settings)`.
+        space: The settings. A `Range` or a list of choices is tuned, also inside a tuple, and
+            anything else is passed as it is. Put the most important first.
+
+    >>> Contender("radam", torch.optim.RAdam, {
+    ...     "lr": Range(1e-4, 1e-1), "betas": (Range(0.5, 0.98, "momentum"), 0.999)}).name
+    'radam'
+    """
+
+    name: str
+    factory: Callable[..., Optimizer]
+    space: Space
+
+    def __post_init__(self) -> None:
+        tuned = knobs(self.space)
+        if not 1 <= len(tuned) <= MAX_KNOBS:
+            raise LabError(f"{self.name} must have 1 to {MAX_KNOBS} ranges or lists to tune")
+        if empty := [name for name, knob in tuned.items() if knob == []]:
+            raise LabError(f"{self.name} has no choices for {empty[0]}")
+
+    def build(self, params: Any, trial: Mapping[str, Any]) -> Optimizer:
+        return self.factory(params, **fill(self.space, trial))
+
+    def source(self, trial: Mapping[str, Any]) -> str:
+        """The line of Python that builds this trial's optimizer."""
+        factory, settings = self.factory, fill(self.space, trial)
+        if isinstance(factory, partial):
+            factory, settings = factory.func, factory.keywords | settings
+        name = getattr(factory, "__name__", type(factory).__name__)
+        for home in (headway, torch.optim):
+            if getattr(home, name, None) is factory:
+                name = f"{home.__name__}.{name}"
+        arguments = "".join(f", {key}={value!r}" for key, value in settings.items())
+        return f"{name}(model.parameters(){arguments})"
+
+
+# Families share their ranges, and all share one order: lr, momentum, weight decay, their own.
+_BETA = Range(0.5, 0.98, "momentum", default=0.9)
+_L2 = Range(1e-6, 1e-2, default=0.0)
+_DECOUPLED = Range(1e-4, 1.0, default=0.01)
+_ADAM = {"lr": Range(1e-4, 1e-1), "betas": (_BETA, 0.999), "weight_decay": _L2}
+_ADAMW = _ADAM | {"weight_decay": _DECOUPLED}
+_SGD = {"lr": Range(3e-3, 3.0), "momentum": _BETA, "weight_decay": _L2}
+_TREND = {"phis": (Range(0.0, 1.0, "linear", default=0.5), 0.5)}
+_FUSED, _FOREACH = {"fused": True}, {"foreach": True}
+
+BUILT_IN = {
+    name: Contender(name, factory, space)
+    for name, factory, space in [
+        ("adamt", headway.AdamT, _ADAM | _TREND),
+        ("adamwt", headway.AdamWT, _ADAMW | _TREND),
+        ("acutum", headway.Acutum, _SGD | {"momentum": Range(0.5, 1.0, "linear", default=1.0)}),
+        ("sgd", torch.optim.SGD, _SGD | _FUSED),
+        ("adam", torch.optim.Adam, _ADAM | _FUSED),
+        ("adamw", torch.optim.AdamW, _ADAMW | _FUSED),
+        ("amsgrad", torch.optim.Adam, _ADAM | {"amsgrad": True} | _FUSED),
+        ("nadam", torch.optim.NAdam, _ADAM | _FOREACH),
+        ("nadamw", torch.optim.NAdam, _ADAMW | {"decoupled_weight_decay": True} | _FOREACH),
+        (
+            "rmsprop",
+            torch.optim.RMSprop,
+            {
+                "lr": Range(1e-5, 3e-2),
+                "momentum": Range(0.0, 0.95, "momentum", default=0.0),
+                "weight_decay": _L2,
+                **_FOREACH,
+            },
+        ),
+    ]
+}
+
+
+def resolve(entries: Sequence[str | Contender] | str, params: Sequence[Tensor]) -> list[Contender]:
+    """Look up the names, and give up torch's fused kernels where they would fail or be wrong."""
+    if isinstance(entries, str):
+        entries = [name.strip() for name in entries.split(",") if name.strip()]
+    can_fuse = all(p.is_floating_point() and p.is_contiguous() for p in params)
+    found = []
+    for entry in entries:
+        if isinstance(entry, str):
+            entry = look_up("optimizer", entry.lower(), BUILT_IN)
+            if "fused" in entry.space and not can_fuse:
+                space = {key: value for key, value in entry.space.items() if key != "fused"}
+                entry = replace(entry, space=space | _FOREACH)
+        elif not isinstance(entry, Contender):
+            raise LabError(f"an optimizer must be a name or a Contender, got {entry!r}")
+        found.append(entry)
+    names = [contender.name for contender in found]
+    if len(names) < 2 or len(set(names)) < len(names):
+        raise LabError(f"a comparison needs two or more optimizers, each named once, got {names}")
+    return found

@@ -1,0 +1,25 @@
+"""Mistakes in what the lab was asked to do, as opposed to errors inside the user's own code."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class LabError(ValueError):
+    """One line that names the cause. The command line prints it with no traceback."""
+
+
+def look_up(kind: str, name: str, known: Mapping[str, T]) -> T:
+    """`known[name]`, or an error that suggests what was meant."""
+    if name in known:
+        return known[name]
+    close = get_close_matches(name.lower(), known, n=1)
+    hint = f"did you mean {close[0]!r}? " if close else ""
+    raise LabError(f"unknown {kind} {name!r}; {hint}Known: {', '.join(known) or 'none'}")
+
+
+def check_count(name: str, value: object, low: int, high: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or not low <= value <= high:
+        raise LabError(f"{name} must be a whole number from {low} to {high:,}, got {value!r}")

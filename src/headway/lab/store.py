@@ -1,0 +1,121 @@
+"""A study's folder. Each file appears whole or not at all, so a kill loses only runs in flight."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from headway.lab.errors import LabError
+from headway.lab.records import Plan, Run, RunSpec
+
+FORMAT = 1
+OUTPUTS = ("runs", "results.json", "report.html", "curves.png")
+
+T = TypeVar("T")
+
+
+class Store:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser()
+        self._plan_path = self.folder / "study.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder against other processes. The system lets go if this one dies."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise LabError(f"another study is running in {self.folder}") from None
+        except OSError as error:
+            raise LabError(
+                f"cannot use {self.folder} as a study folder: {error.strerror}"
+            ) from None
+        with lock:
+            yield
+
+    def read_plan(self) -> Plan | None:
+        if not self._plan_path.is_file():
+            return None
+        remedy = "restore it, or use another folder"
+        saved = _read(self._plan_path, dict, remedy)
+        if saved.get("format") != FORMAT:
+            raise LabError(
+                f"{self.folder} has study format {saved.get('format')!r}, "
+                f"but this version of headway reads format {FORMAT}"
+            )
+        return _read(self._plan_path, Plan, remedy)
+
+    def claim(self, plan: Plan) -> None:
+        """Start this plan in the folder, or check that it is the one already there."""
+        if saved := self.read_plan():
+            if difference := next(_differences(asdict(saved), asdict(plan)), None):
+                raise LabError(
+                    f"{self.folder} holds another study: {difference}; use another folder"
+                )
+        elif taken := [name for name in OUTPUTS if (self.folder / name).exists()]:
+            raise LabError(f"{self.folder} is no study's, yet has a {taken[0]}; use another folder")
+        else:
+            self.write_json("study.json", {"format": FORMAT, **asdict(plan)})
+
+    def read_run(self, plan: Plan, spec: RunSpec) -> Run | None:
+        path = self.folder / _run_name(plan, spec)
+        if not path.exists():
+            return None
+        remedy = "delete it to redo that run"
+        run = _read(path, Run, remedy)
+        lengths = {len(run.steps), len(run.seconds), *map(len, run.curves.values())}
+        if run.spec != spec or len(lengths) > 1 or f"validation/{plan.objective}" not in run.curves:
+            raise LabError(f"{path} is not the run that belongs there; {remedy}")
+        return run
+
+    def write_run(self, plan: Plan, run: Run) -> None:
+        self.write(_run_name(plan, run.spec), msgspec.json.encode(run))
+
+    def write_json(self, name: str, content: Any) -> None:
+        self.write(name, msgspec.json.format(msgspec.json.encode(content), indent=1))
+
+    def write(self, name: str, content: bytes) -> None:
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        with (partial := self.folder / ".partial").open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
+def _run_name(plan: Plan, spec: RunSpec) -> str:
+    place = plan.optimizers.index(spec.contender)  # a name could be any text
+    return f"runs/{spec.phase}-{place}-trial{spec.index}-seed{spec.seed}-steps{spec.steps}.json"
+
+
+def _read(path: Path, kind: type[T], remedy: str) -> T:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except msgspec.DecodeError as error:
+        raise LabError(f"{path} is damaged ({error}); {remedy}") from None
+
+
+def _differences(saved: Any, asked: Any, name: str = "") -> Iterator[str]:
+    if isinstance(saved, dict) and isinstance(asked, dict):
+        owner = f"{saved['name']}'s " if "sources" in saved else ""
+        for key in saved | asked:
+            label = f"the workload's {key}" if name == "fingerprint" else owner + key
+            inside = f"{name} {label}" if name.endswith(("trials", "scales")) else label
+            yield from _differences(saved.get(key), asked.get(key), inside)
+    elif name.endswith(("entries", "'s trials", "sources")) and len(saved) == len(asked):
+        for old, new in zip(saved, asked, strict=True):
+            yield from _differences(old, new, name)
+    elif name.startswith("the workload's first"):  # these move a little with the hardware
+        if not math.isclose(saved, asked, rel_tol=1e-4):
+            yield f"{name} was {saved:.6g} and is now {asked:.6g}"
+    elif saved != asked:
+        yield f"{name} was {json.dumps(saved)} and is now {json.dumps(asked)}"

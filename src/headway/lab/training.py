@@ -1,0 +1,178 @@
+"""The one training loop."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import islice
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headway.lab.batches import endless, one_pass, own_randomness, seed_everything, size_of
+from headway.lab.contenders import Contender
+from headway.lab.environment import describe
+from headway.lab.errors import LabError
+from headway.lab.records import Curves, Run, RunSpec
+from headway.lab.workload import Data, Workload
+
+CHECK_EVERY = 25  # steps between looks at the loss, each of which waits for the device
+BLOW_UP = 1e4  # a training loss this many times the untrained one has diverged
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a worker needs in order to do any of a study's runs."""
+
+    workload: Workload
+    contenders: dict[str, Contender]
+    trials: dict[str, list[dict[str, Any]]]
+    evaluations: int
+    bfloat16: bool
+    threads: int
+
+
+def run(
+    setup: Setup, spec: RunSpec, device: torch.device, advance: Callable[[int], object] = int
+) -> Run:
+    """Train one model. `advance` is told of the steps as they are taken."""
+    with thread_count(setup.threads), own_randomness(device), torch.enable_grad():
+        trainer = _Trainer(setup, spec, device)
+        trainer.train(advance)
+    return Run(
+        spec, trainer.steps, trainer.seconds, trainer.curves, trainer.diverged_at, describe(device)
+    )
+
+
+def build_model(workload: Workload, seed: int, device: torch.device) -> nn.Module:
+    seed_everything(seed)
+    model = workload.model()
+    if not isinstance(model, nn.Module):
+        raise LabError(
+            f"the model function must return a torch.nn.Module, got {type(model).__name__}"
+        )
+    for name, param in model.named_parameters():
+        if param.device.type not in ("cpu", device.type):
+            raise LabError(
+                f"the model's {name!r} is on {param.device}, but the study runs on {device}; "
+                "build it on the CPU, and it will be moved"
+            )
+    return model.to(device)
+
+
+@contextmanager
+def thread_count(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class _Trainer:
+    def __init__(self, setup: Setup, spec: RunSpec, device: torch.device) -> None:
+        self.setup, self.workload, self.spec, self.device = setup, setup.workload, spec, device
+        self.model = build_model(self.workload, spec.seed, device)
+        params = (self.workload.groups or nn.Module.parameters)(self.model)
+        trial = setup.trials[spec.contender][spec.index]
+        self.optimizer = setup.contenders[spec.contender].build(params, trial)
+        self.steps: list[int] = []
+        self.seconds: list[float] = []
+        self.curves: Curves = defaultdict(list)
+        self.diverged_at: int | None = None
+
+    def train(self, advance: Callable[[int], object]) -> None:
+        total, count = self.spec.steps, self.setup.evaluations
+        self._record(0, 0.0, None)
+        self.limit = BLOW_UP * max(1.0, abs(self.curves["validation/loss"][0]))
+        self.batches = endless(self.workload.train, self.spec.seed, self.device)
+        self.base_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
+        for stop in sorted({math.ceil(total * index / count) for index in range(1, count + 1)}):
+            start, began, summed = self.steps[-1], perf_counter(), 0.0
+            for first in range(start, stop, CHECK_EVERY):
+                last = min(first + CHECK_EVERY, stop)
+                loss = self._take_steps(first, last)
+                advance(last - first)
+                if not abs(loss) <= self.limit * (last - first):
+                    self.diverged_at = last
+                    return
+                summed += loss
+            if not self._record(
+                stop, self.seconds[-1] + perf_counter() - began, summed / (stop - start)
+            ):
+                self.diverged_at = stop
+                return
+
+    def _take_steps(self, first: int, last: int) -> float:
+        """Return the sum of their losses."""
+        workload, optimizer, losses = self.workload, self.optimizer, []
+        for step, batch in enumerate(islice(self.batches, last - first), first):
+            if workload.schedule != "constant":
+                multiplier = workload.multiplier((step + 0.5) / self.spec.steps)
+                for group, lr in zip(optimizer.param_groups, self.base_lrs, strict=True):
+                    group["lr"] = lr * multiplier
+            self.model.zero_grad()
+            with self._precision():
+                loss = workload.compute_loss(self.model, batch)
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum(dtype=torch.float32).item()
+
+    def _record(self, step: int, seconds: float, train_loss: float | None) -> bool:
+        """Evaluate, and add a point to the curves unless the model has diverged."""
+        point = self._evaluate("validation", self.workload.validation)
+        if self.workload.test is not None and self.spec.phase != "tuning":
+            point |= self._evaluate("test", self.workload.test)
+        judged = [
+            x
+            for name, x in point.items()
+            if name.split("/", 1)[1] in ("loss", self.workload.objective)
+        ]
+        if not all(map(math.isfinite, judged)):
+            if step == 0:
+                raise LabError(f"the untrained model's loss is not finite: {point}")
+            return False
+        self.steps.append(step)
+        self.seconds.append(seconds)
+        for name, value in {"train/loss": train_loss, **point}.items():
+            self.curves[name].append(value if value is not None and math.isfinite(value) else None)
+        return True
+
+    def _evaluate(self, role: str, data: Data) -> dict[str, float]:
+        measures = {"loss": self.workload.compute_loss, **self.workload.metrics}
+        sums: dict[str, Tensor | float] = dict.fromkeys(measures, 0.0)
+        examples = 0
+        with (
+            own_randomness(self.device),
+            torch.no_grad(),
+            self._precision(),
+            _evaluating(self.model),
+        ):
+            seed_everything(self.spec.seed, 0, 1)
+            for batch in one_pass(data, role, self.device):
+                examples += (size := size_of(batch))
+                for name, measure in measures.items():
+                    sums[name] += size * torch.as_tensor(measure(self.model, batch)).float()
+        return {f"{role}/{name}": float(total) / examples for name, total in sums.items()}
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return (
+            torch.autocast(self.device.type, torch.bfloat16)
+            if self.setup.bfloat16
+            else nullcontext()
+        )
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Afterwards, a module that the user froze in eval mode is still in it."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    yield
+    for module, mode in modes.items():
+        module.training = mode

@@ -1,0 +1,44 @@
+"""Finds the workload or contender that `train.py:name` stands for."""
+
+import runpy
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from headway.lab.errors import LabError, look_up
+
+T = TypeVar("T")
+
+
+def is_reference(text: str) -> bool:
+    return ":" in text or text.endswith(".py")
+
+
+def find(reference: str, kind: type[T]) -> T:
+    """The `kind` that the file defines, or that a function there returns. One alone needs no name."""
+    file, _, name = (reference, "", "") if reference.endswith(".py") else reference.rpartition(":")
+    names = _run(Path(file).expanduser().resolve())
+    candidates = {key: value for key, value in names.items() if isinstance(value, kind)}
+    if not name and len(candidates) != 1:
+        raise LabError(
+            f"{file} has {len(candidates)} {kind.__name__}s; name one, as in {file}:NAME"
+        )
+    name = name or next(iter(candidates))
+    found = (
+        names[name] if name in names else look_up(f"{kind.__name__} in {file}", name, candidates)
+    )
+    found = found() if callable(found) else found
+    if not isinstance(found, kind):
+        raise LabError(
+            f"{reference} gives a {type(found).__name__}, not a headway.lab.{kind.__name__}"
+        )
+    return found
+
+
+@cache
+def _run(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise LabError(f"there is no file {path}")
+    sys.path.insert(0, str(path.parent))  # as `python train.py` does, for its neighbours
+    return runpy.run_path(str(path))

@@ -1,0 +1,159 @@
+"""Where runs happen: in this process, in local worker processes, or on a Ray cluster."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+import loky
+import torch
+
+from headway.lab import training
+from headway.lab.errors import LabError
+from headway.lab.records import Run, RunSpec
+from headway.lab.training import Setup
+
+Advance = Callable[[int], object]
+Runner = Callable[[Sequence[RunSpec], Advance], Iterator[Run]]  # yields runs as they finish
+
+
+class Worker:
+    """Does runs on one device, each after an untimed step that pays for any compiling."""
+
+    def __init__(self, setup: Setup, device: torch.device) -> None:
+        self._setup, self._device = setup, device
+        self._warm: set[str] = set()
+
+    def warm_up(self, spec: RunSpec) -> None:
+        if spec.contender not in self._warm:
+            training.run(self._setup, replace(spec, steps=1), self._device)
+            self._warm.add(spec.contender)
+
+    def run(self, spec: RunSpec, advance: Advance = int) -> Run:
+        self.warm_up(spec)
+        return training.run(self._setup, spec, self._device, advance)
+
+    def run_all(self, specs: Sequence[RunSpec], advance: Advance) -> Iterator[Run]:
+        return (self.run(spec, advance) for spec in specs)
+
+
+def cores() -> int:
+    """The physical cores that this process may use, within its affinity and its container."""
+    return int(loky.cpu_count(only_physical_cores=True))
+
+
+def devices_for(workers: int, device: torch.device, threads: int) -> list[torch.device]:
+    """One for each worker that the machine has room for."""
+    room = min(workers, max(1, cores() // threads))
+    if device.type == "cpu":
+        return [device] * room
+    if device.type == "cuda" and device.index is None and workers > 1:
+        return [
+            torch.device("cuda", index) for index in range(min(room, torch.cuda.device_count()))
+        ]
+    return [device]
+
+
+@contextmanager
+def local_processes(setup: Setup, devices: Sequence[torch.device]) -> Iterator[Runner]:
+    payload = _pack(setup)
+    limits = dict.fromkeys(
+        ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(setup.threads)
+    )
+    pools = [
+        loky.ProcessPoolExecutor(1, initializer=_follow, initargs=(os.getpid(),), env=limits)
+        for _ in devices
+    ]
+    unsent = dict.fromkeys(pools, payload)  # a process is sent the workload once
+
+    def run_all(specs: Sequence[RunSpec], advance: Advance) -> Iterator[Run]:
+        waiting, idle = list(reversed(specs)), list(zip(pools, devices, strict=True))
+        busy: dict[Future[Run], Any] = {}
+        while waiting or busy:
+            while waiting and idle:
+                pool, device = slot = idle.pop()
+                busy[pool.submit(_work, "local", unsent.pop(pool, None), device, waiting.pop())] = (
+                    slot
+                )
+            for future in wait(busy, return_when=FIRST_COMPLETED).done:
+                idle.append(busy.pop(future))
+                yield future.result()
+
+    try:
+        yield run_all
+    except BrokenExecutor:
+        raise LabError("a worker died, perhaps out of memory; run this again to resume") from None
+    finally:
+        for pool in pools:
+            pool.shutdown(kill_workers=True)
+
+
+@contextmanager
+def ray_cluster(setup: Setup, device: torch.device, address: str) -> Iterator[Runner]:
+    try:
+        import ray
+    except ModuleNotFoundError:
+        raise LabError(
+            "running on Ray needs its extra: pip install '.[ray]' in headway's folder"
+        ) from None
+
+    payload, was_connected = _pack(setup), ray.is_initialized()
+    try:
+        ray.init(address, ignore_reinit_error=True, logging_level="ERROR")
+    except (ConnectionError, ValueError) as error:
+        raise LabError(
+            f"cannot reach a Ray cluster at {address}: {str(error).splitlines()[0]}"
+        ) from None
+    gpus = int(device.type == "cuda")
+    pending: list[Any] = []
+    # Ray repeats a task whose worker or node dies, but not one that raises.
+    task = ray.remote(num_cpus=setup.threads, num_gpus=gpus, max_retries=10)(_work)
+    study, shared = os.urandom(8).hex(), ray.put(payload)
+
+    def run_all(specs: Sequence[RunSpec], advance: Advance) -> Iterator[Run]:
+        pending[:] = [task.remote(study, shared, torch.device(device.type), spec) for spec in specs]
+        while pending:
+            (finished,), pending[:] = ray.wait(pending)
+            yield ray.get(finished)
+
+    try:
+        yield run_all
+    finally:
+        for reference in pending:
+            with suppress(ray.exceptions.RayError):
+                ray.cancel(reference, force=True)
+        if not was_connected:
+            ray.shutdown()
+
+
+def _pack(setup: Setup) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(setup))
+    except Exception as error:
+        raise LabError(f"the workload cannot be sent to workers: {error}") from None
+
+
+_workers: dict[str, Worker] = {}
+
+
+def _work(study: str, payload: bytes | None, device: torch.device, spec: RunSpec) -> Run:
+    if study not in _workers:
+        _workers.clear()
+        _workers[study] = Worker(cloudpickle.loads(payload), device)
+    return _workers[study].run(spec)
+
+
+def _follow(parent: int) -> None:
+    """Exit when the study's process does, even if it is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
