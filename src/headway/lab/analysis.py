@@ -1,6 +1,5 @@
 """Turns a study's runs into one standing for each contender, and a verdict."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,6 +12,7 @@ from headway.lab.records import Entry, Plan, Run
 from headway.lab.statistics import Floats
 
 Outcome = Literal["baseline", "better", "worse", "no clear difference"]
+_UNCLEAR: Outcome = "no clear difference"
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Standing:
     metrics: dict[str, float | None]  # means over the seeds that did not diverge
     difference: float  # from the baseline; negative is better
     interval: tuple[float, float]
+    seed_margin: float  # the half-width without luck in tuning: for just these settings
     outcome: Outcome
     seconds: float | None  # for a whole run
     to_baseline: Cost | None  # what it takes to reach the baseline's mean; None for never
@@ -82,17 +83,17 @@ class Analysis:
         baseline, *others = self.standings
         names = {
             outcome: _listed([standing.name for standing in others if standing.outcome == outcome])
-            for outcome in ("better", "worse", "no clear difference")
+            for outcome in ("better", "worse", _UNCLEAR)
         }
         measure = f"{self.plan.judged_on} {self.plan.objective}"
         if all(standing.diverged_seeds == len(standing.scores) for standing in self.standings):
             return "Every optimizer diverged, so there is no clear difference."
         if not names["better"] and not names["worse"]:
-            return f"No clear difference in {measure} between {baseline.name} and {names['no clear difference']}."
+            return f"No clear difference from {baseline.name} in {measure} for {names[_UNCLEAR]}."
         clauses = {
             "better": "clearly better for {}",
             "worse": "clearly worse for {}",
-            "no clear difference": "shows no clear difference for {}",
+            _UNCLEAR: "shows no clear difference for {}",
         }
         parts = [clauses[outcome].format(text) for outcome, text in names.items() if text]
         return f"Against {baseline.name}, {measure} is {', and '.join(parts)}."
@@ -102,14 +103,14 @@ class Analysis:
         index = best_run(self.plan, self.trials(name)).spec.index
         scores, finished = self.scores(name), _finished(self.finals(name))
         differences = scores - self.scores(baseline)
-        noise = differences.std(ddof=1) / math.sqrt(2)
+        noise = differences.std(ddof=1)
         luck = sum(
             statistics.tuning_variance(self.trial_scores(x), noise) for x in (name, baseline)
         )
         margin = statistics.margin(differences, len(self.plan.optimizers) - 1, luck)
         low, high = float(differences.mean() - margin), float(differences.mean() + margin)
 
-        outcome: Outcome = "no clear difference"
+        outcome = _UNCLEAR
         if name == baseline:
             outcome = "baseline"
         elif low > 0:
@@ -131,6 +132,7 @@ class Analysis:
             },
             difference=float(differences.mean()),
             interval=(low, high),
+            seed_margin=float(statistics.margin(differences, len(self.plan.optimizers) - 1)),
             outcome=outcome,
             seconds=_mean([run.seconds[-1] for run in finished]),
             to_baseline=self._cost_to_baseline(name),
@@ -140,7 +142,7 @@ class Analysis:
         )
 
     def _cost_to_baseline(self, name: str) -> Cost | None:
-        """From whole runs at each budget if there are shorter ones, and else from the mean curve."""
+        """From whole runs of each length if there are several, and else from the mean curve."""
         runs = self.finals(name)
         if len(_finished(runs)) < len(runs):
             return None

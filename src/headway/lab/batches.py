@@ -37,7 +37,7 @@ def own_randomness(device: torch.device) -> Iterator[None]:
             np.random.set_state(states[1])
 
 
-def one_pass(data: Data, role: str, device: torch.device) -> Iterator[Any]:
+def one_pass(data: Data, role: str, device: torch.device, is_first: bool = True) -> Iterator[Any]:
     """The batches, on `device`, in an order drawn from the global generators."""
     if isinstance(data, Iterator):
         raise LabError(
@@ -46,7 +46,9 @@ def one_pass(data: Data, role: str, device: torch.device) -> Iterator[Any]:
         )
     source = data() if callable(data) else data
     if isinstance(source, DataLoader):
-        _forget_history(source)
+        _reseed(source)
+        if is_first:  # in this run: persistent workers have generators of their own
+            source._iterator = None
     is_empty = True
     for batch in source:
         is_empty = False
@@ -59,7 +61,7 @@ def endless(data: Data, seed: int, device: torch.device) -> Iterator[Any]:
     """Training batches. Each epoch is seeded anew, in case an optimizer draws random numbers."""
     for epoch in count(1):
         seed_everything(seed, epoch)
-        yield from one_pass(data, "training", device)
+        yield from one_pass(data, "training", device, is_first=epoch == 1)
 
 
 def tensors_in(batch: Any) -> list[Tensor]:
@@ -71,13 +73,12 @@ def size_of(batch: Any) -> int:
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
 
 
-def _forget_history(loader: DataLoader[Any]) -> None:
+def _reseed(loader: DataLoader[Any]) -> None:
     """A loader's own generators would otherwise carry on from the run before."""
     samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
     for owner in loader, loader.batch_sampler, *samplers:
         if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
             generator.manual_seed(random.getrandbits(63))
-    loader._iterator = None  # persistent workers keep generators too
 
 
 def _move(batch: Any, device: torch.device) -> Any:

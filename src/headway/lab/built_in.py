@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -45,7 +45,7 @@ def digits(source: Source) -> Workload:
     inputs, targets = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(labels)
     train, validation, test = _shuffled(len(inputs)).split([1077, 360, 360])
     return Workload(
-        name="digits",
+        name="",
         model=partial(models.mlp, 64, 64, 10),
         loss=functional.cross_entropy,
         train=Batches(inputs[train], targets[train], 64, shuffle=True),
@@ -57,12 +57,11 @@ def digits(source: Source) -> Workload:
 
 
 def _images(
-    name: str, kind: ImageSet, model: Callable[[], nn.Module], epochs: int, source: Source
+    kind: ImageSet, model: Callable[[], nn.Module], epochs: int, source: Source
 ) -> Workload:
     """Classify in batches of 128, with a tenth of the training images held out for validation."""
     (images, labels), (test_images, test_labels) = (source.load(kind, x) for x in ("train", "test"))
-    if (len(images), len(test_images)) != (kind.sizes["train"], kind.sizes["test"]):
-        name += f" (reduced to {len(images):,} + {len(test_images):,} images)"
+    is_whole = (len(images), len(test_images)) == (kind.sizes["train"], kind.sizes["test"])
     validation, train = _shuffled(len(images)).tensor_split([len(images) // 10])
 
     def scaled(pixels: Tensor) -> Tensor:
@@ -71,7 +70,7 @@ def _images(
 
     batches = Batches(scaled(images[train]), labels[train], 128, shuffle=True)
     return Workload(
-        name=name,
+        name="" if is_whole else f"(reduced to {len(images):,} + {len(test_images):,} images)",
         model=model,
         loss=functional.cross_entropy,
         train=batches,
@@ -86,13 +85,11 @@ def _shuffled(count: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(0))
 
 
-WORKLOADS: dict[str, Callable[[Source], Workload]] = {"digits": digits} | {
-    name: partial(_images, name, kind, model, epochs)
-    for name, kind, model, epochs in [
-        ("fashion-logreg", FASHION_MNIST, partial(models.mlp, 784, 10), 10),
-        ("mnist-mlp", MNIST, partial(models.mlp, 784, 256, 256, 10), 3),
-        ("cifar10-cnn", CIFAR_10, models.small_cnn, 5),
-    ]
+WORKLOADS: dict[str, Callable[[Source], Workload]] = {
+    "digits": digits,
+    "fashion-logreg": partial(_images, FASHION_MNIST, partial(models.mlp, 784, 10), 10),
+    "mnist-mlp": partial(_images, MNIST, partial(models.mlp, 784, 256, 256, 10), 3),
+    "cifar10-cnn": partial(_images, CIFAR_10, models.small_cnn, 5),
 }
 
 
@@ -103,4 +100,5 @@ def workload(
 
     `partial` accepts a folder with part of the data set, and says so in the workload's name.
     """
-    return look_up("workload", name, WORKLOADS)(Source(Path(data) if data else None, partial))
+    built = look_up("workload", name, WORKLOADS)(Source(Path(data) if data else None, partial))
+    return replace(built, name=f"{name} {built.name}".strip())

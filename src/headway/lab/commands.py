@@ -56,7 +56,7 @@ def bench(models: str = ",".join(benchmark.MODELS), rounds: int = 5) -> None:
     )
     console.print(f"First step in a new process, compiling included: {firsts}")
 
-    timings = []
+    timings: list[benchmark.Timing] = []
     for name in names:
         with console.status(f"Timing {name}"):
             timings += benchmark.time_model(name, rounds)

@@ -47,7 +47,8 @@ class Contender:
         """The line of Python that builds this trial's optimizer."""
         factory, settings = self.factory, fill(self.space, trial)
         if isinstance(factory, partial):
-            factory, settings = factory.func, factory.keywords | settings
+            settings = factory.keywords | settings
+            factory = factory.func
         name = getattr(factory, "__name__", type(factory).__name__)
         for home in (headway, torch.optim):
             if getattr(home, name, None) is factory:
@@ -60,36 +61,34 @@ class Contender:
 _BETA = Range(0.5, 0.98, "momentum", default=0.9)
 _L2 = Range(1e-6, 1e-2, default=0.0)
 _DECOUPLED = Range(1e-4, 1.0, default=0.01)
-_ADAM = {"lr": Range(1e-4, 1e-1), "betas": (_BETA, 0.999), "weight_decay": _L2}
+_ADAM: dict[str, Any] = {"lr": Range(1e-4, 1e-1), "betas": (_BETA, 0.999), "weight_decay": _L2}
 _ADAMW = _ADAM | {"weight_decay": _DECOUPLED}
-_SGD = {"lr": Range(3e-3, 3.0), "momentum": _BETA, "weight_decay": _L2}
+_SGD: dict[str, Any] = {"lr": Range(3e-3, 3.0), "momentum": _BETA, "weight_decay": _L2}
 _TREND = {"phis": (Range(0.0, 1.0, "linear", default=0.5), 0.5)}
 _FUSED, _FOREACH = {"fused": True}, {"foreach": True}
 
-BUILT_IN = {
-    name: Contender(name, factory, space)
-    for name, factory, space in [
-        ("adamt", headway.AdamT, _ADAM | _TREND),
-        ("adamwt", headway.AdamWT, _ADAMW | _TREND),
-        ("acutum", headway.Acutum, _SGD | {"momentum": Range(0.5, 1.0, "linear", default=1.0)}),
-        ("sgd", torch.optim.SGD, _SGD | _FUSED),
-        ("adam", torch.optim.Adam, _ADAM | _FUSED),
-        ("adamw", torch.optim.AdamW, _ADAMW | _FUSED),
-        ("amsgrad", torch.optim.Adam, _ADAM | {"amsgrad": True} | _FUSED),
-        ("nadam", torch.optim.NAdam, _ADAM | _FOREACH),
-        ("nadamw", torch.optim.NAdam, _ADAMW | {"decoupled_weight_decay": True} | _FOREACH),
-        (
-            "rmsprop",
-            torch.optim.RMSprop,
-            {
-                "lr": Range(1e-5, 3e-2),
-                "momentum": Range(0.0, 0.95, "momentum", default=0.0),
-                "weight_decay": _L2,
-                **_FOREACH,
-            },
-        ),
-    ]
-}
+_ENTRIES: list[tuple[str, Callable[..., Optimizer], Space]] = [
+    ("adamt", headway.AdamT, _ADAM | _TREND),
+    ("adamwt", headway.AdamWT, _ADAMW | _TREND),
+    ("acutum", headway.Acutum, _SGD | {"momentum": Range(0.5, 1.0, "linear", default=1.0)}),
+    ("sgd", torch.optim.SGD, _SGD | _FUSED),
+    ("adam", torch.optim.Adam, _ADAM | _FUSED),
+    ("adamw", torch.optim.AdamW, _ADAMW | _FUSED),
+    ("amsgrad", torch.optim.Adam, _ADAM | {"amsgrad": True} | _FUSED),
+    ("nadam", torch.optim.NAdam, _ADAM | _FOREACH),
+    ("nadamw", torch.optim.NAdam, _ADAMW | {"decoupled_weight_decay": True} | _FOREACH),
+    (
+        "rmsprop",
+        torch.optim.RMSprop,
+        {
+            "lr": Range(1e-5, 3e-2),
+            "momentum": Range(0.0, 0.95, "momentum", default=0.0),
+            "weight_decay": _L2,
+            **_FOREACH,
+        },
+    ),
+]
+BUILT_IN = {entry[0]: Contender(*entry) for entry in _ENTRIES}
 
 
 def resolve(entries: Sequence[str | Contender] | str, params: Sequence[Tensor]) -> list[Contender]:

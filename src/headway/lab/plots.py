@@ -1,6 +1,7 @@
 """The report's charts. Each function draws on the axes that it is given."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -52,7 +53,7 @@ def differences(axes: Axes, analysis: Analysis, key: str) -> None:
 
 
 def sensitivity(axes: Axes, analysis: Analysis, knob: str) -> None:
-    """Each trial's score against one knob. Those off the scale, or diverged, sit on the top edge."""
+    """Each trial's score against one knob. Those off the scale sit on the top edge."""
     palette = colours(analysis)
     entries = [entry for entry in analysis.plan.entries if knob in entry.scales]
     low, top = _trial_limits(analysis)
@@ -62,13 +63,18 @@ def sensitivity(axes: Axes, analysis: Analysis, knob: str) -> None:
     for entry in entries:
         x = np.array([trial[knob] if is_numeric else str(trial[knob]) for trial in entry.trials])
         y, colour = np.array(analysis.trial_scores(entry.name)), palette[entry.name]
-        axes.scatter(x[y <= top], y[y <= top], s=14, color=colour, alpha=0.75, linewidths=0)
-        for off, marker in ((y > top) & np.isfinite(y), "^"), (np.isinf(y), "x"):
-            axes.scatter(
-                x[off], np.full(off.sum(), top), s=16, color=colour, marker=marker, clip_on=False
-            )
-        best = best_run(analysis.plan, analysis.trials(entry.name)).spec.index
-        axes.scatter(x[[best]], y[[best]], s=70, facecolors="none", edgecolors=colour)
+        best = np.arange(len(y)) == best_run(analysis.plan, analysis.trials(entry.name)).spec.index
+        styles: list[tuple[Any, dict[str, Any]]] = [
+            (y <= top, {"s": 18, "alpha": 0.75, "linewidths": 0}),
+            ((y > top) & np.isfinite(y), {"s": 16, "marker": "^"}),
+            (np.isinf(y), {"s": 16, "marker": "x"}),
+            (best, {"s": 80, "facecolors": "none"}),
+        ]
+        for chosen, style in styles:
+            if chosen.any():
+                axes.scatter(
+                    x[chosen], y[chosen].clip(max=top), color=colour, clip_on=False, **style
+                )
     if is_numeric and all(entry.scales[knob] == "log" for entry in entries):
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
@@ -77,7 +83,7 @@ def sensitivity(axes: Axes, analysis: Analysis, knob: str) -> None:
 
 
 def tuning_budget(axes: Axes, analysis: Analysis) -> None:
-    """The best score to expect from fewer trials. A diverged one scores as the worst that did not."""
+    """The best score to expect from fewer trials. A diverged one counts as the worst."""
     scores = {name: np.array(analysis.trial_scores(name)) for name in analysis.plan.optimizers}
     everything = np.concatenate(list(scores.values()))
     untrained = analysis.trials(analysis.plan.optimizers[0])[0].curves[

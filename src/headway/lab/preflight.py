@@ -17,7 +17,7 @@ from headway.lab.workload import Data, Workload
 
 
 def examine(workload: Workload, device: torch.device) -> tuple[dict[str, Any], list[Tensor]]:
-    """The workload's fingerprint and a model's parameters, or a LabError if runs cannot be paired."""
+    """The workload's fingerprint and a model's parameters; LabError if runs cannot be paired."""
     with own_randomness(device), thread_count(1), torch.enable_grad():
         (model, batches, loss), (other, other_batches, _) = (
             _start(workload, device) for _ in range(2)

@@ -27,7 +27,7 @@ def quasi_random(knobs: Mapping[str, Knob], count: int, seed: int) -> list[Trial
 
 
 def grid(knobs: Mapping[str, Knob], count: int, seed: int) -> list[Trial]:
-    """Lists are taken whole. What is left of `count` is shared among the ranges, first ones first."""
+    """Lists are taken whole, and the rest of `count` is shared among the ranges in order."""
     sizes = {name: 1 for name, knob in knobs.items() if isinstance(knob, Range)}
     listed = math.prod(len(knob) for knob in knobs.values() if isinstance(knob, list))
     if count % listed or (not sizes and count != listed):

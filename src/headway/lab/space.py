@@ -18,7 +18,7 @@ MAX_KNOBS = 16
 
 @dataclass(frozen=True)
 class Range:
-    """Values from `low` to `high`, spread evenly in x ("linear"), log x, or log(1 − x) ("momentum").
+    """From `low` to `high`, spread evenly in x ("linear"), log x, or log(1 − x) ("momentum").
 
     A grid with too few trials to vary this knob holds it at `default`, or else in the middle.
     """
@@ -38,7 +38,7 @@ class Range:
             )
 
     def at(self, share: float) -> float:
-        """The value `share` of the way along, rounded so that it can be pasted and still be exact."""
+        """The value `share` of the way along, rounded before use so that it pastes exactly."""
         forward, back = SCALES[self.scale]
         start, end = forward(self.low), forward(self.high)
         exact = back(start + share * (end - start))

@@ -19,9 +19,10 @@ def margin(samples: Floats, comparisons: int = 1, tuning_variance: float = 0.0) 
 
 
 def tuning_variance(scores: Sequence[float], noise: float) -> float:
-    """How much the chosen trial's quality would vary if a search with this run noise were redone.
+    """How much the chosen trial's quality would vary if the search were redone.
 
-    Noise makes even two copies of one optimizer choose different trials, and enough seeds would
+    `noise` is the standard deviation of the difference between two runs that should be equal.
+    It makes even two copies of one optimizer choose different trials, and enough seeds would
     then tell those apart. Counting this in keeps that from passing for a better optimizer.
     """
     finite = np.array([score for score in scores if math.isfinite(score)])

@@ -56,7 +56,7 @@ class Store:
     def claim(self, plan: Plan) -> None:
         """Start this plan in the folder, or check that it is the one already there."""
         if saved := self.read_plan():
-            if difference := next(_differences(asdict(saved), asdict(plan)), None):
+            if difference := _difference(saved, plan):
                 raise LabError(
                     f"{self.folder} holds another study: {difference}; use another folder"
                 )
@@ -104,18 +104,25 @@ def _read(path: Path, kind: type[T], remedy: str) -> T:
         raise LabError(f"{path} is damaged ({error}); {remedy}") from None
 
 
-def _differences(saved: Any, asked: Any, name: str = "") -> Iterator[str]:
-    if isinstance(saved, dict) and isinstance(asked, dict):
-        owner = f"{saved['name']}'s " if "sources" in saved else ""
-        for key in saved | asked:
-            label = f"the workload's {key}" if name == "fingerprint" else owner + key
-            inside = f"{name} {label}" if name.endswith(("trials", "scales")) else label
-            yield from _differences(saved.get(key), asked.get(key), inside)
-    elif name.endswith(("entries", "'s trials", "sources")) and len(saved) == len(asked):
-        for old, new in zip(saved, asked, strict=True):
-            yield from _differences(old, new, name)
-    elif name.startswith("the workload's first"):  # these move a little with the hardware
-        if not math.isclose(saved, asked, rel_tol=1e-4):
-            yield f"{name} was {saved:.6g} and is now {asked:.6g}"
-    elif saved != asked:
-        yield f"{name} was {json.dumps(saved)} and is now {json.dumps(asked)}"
+def _difference(saved: Plan, asked: Plan) -> str | None:
+    old, new = _facts(saved), _facts(asked)
+    for name in old | new:
+        was, now = old.get(name), new.get(name)
+        # The fingerprint's measured numbers move a little with the hardware.
+        if (
+            isinstance(was, float)
+            and isinstance(now, float)
+            and math.isclose(was, now, rel_tol=1e-4)
+        ):
+            continue
+        if was != now:
+            return f"{name} was {json.dumps(was)} and is now {json.dumps(now)}"
+    return None
+
+
+def _facts(plan: Plan) -> dict[str, Any]:
+    facts = {name: x for name, x in vars(plan).items() if name not in ("fingerprint", "entries")}
+    facts |= {f"the workload's {name}": x for name, x in plan.fingerprint.items()}
+    for entry in plan.entries:
+        facts |= {f"{entry.name}'s trial {i}": line for i, line in enumerate(entry.sources)}
+    return facts

@@ -1,6 +1,7 @@
 """`compare`: plans a study, does the runs that its folder lacks, and reports."""
 
 import hashlib
+import io
 import os
 import re
 import sys
@@ -152,7 +153,7 @@ def _complete(plan: Plan, store: Store, run_all: pools.Runner, progress: bool) -
     bar = tqdm(
         total=total,
         unit="step",
-        disable=not progress,
+        file=sys.stderr if progress else io.StringIO(),
         mininterval=0.2 if sys.stderr.isatty() else 5,
         bar_format="{desc} {percentage:3.0f}% |{bar}| {elapsed} gone, {remaining} left",
         smoothing=0,

@@ -61,8 +61,9 @@ def notes(analysis: Analysis) -> list[str]:
             )
         if standing.diverged_trials or standing.diverged_seeds:
             found.append(
-                f"{standing.name} diverged in {standing.diverged_trials} of {plan.trials} trials and "
-                f"on {standing.diverged_seeds} of {len(plan.final_seeds)} seeds, which count as losses."
+                f"{standing.name} diverged in {standing.diverged_trials} of {plan.trials} trials "
+                f"and on {standing.diverged_seeds} of {len(plan.final_seeds)} seeds, "
+                "which count as losses."
             )
     if plan.budgets:
         lengths = ", ".join(f"{steps:,}" for steps in plan.budgets)

@@ -154,7 +154,7 @@ class _Trainer:
             _evaluating(self.model),
         ):
             seed_everything(self.spec.seed, 0, 1)
-            for batch in one_pass(data, role, self.device):
+            for batch in one_pass(data, role, self.device, is_first=not self.steps):
                 examples += (size := size_of(batch))
                 for name, measure in measures.items():
                     sums[name] += size * torch.as_tensor(measure(self.model, batch)).float()

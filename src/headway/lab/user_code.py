@@ -16,7 +16,7 @@ def is_reference(text: str) -> bool:
 
 
 def find(reference: str, kind: type[T]) -> T:
-    """The `kind` that the file defines, or that a function there returns. One alone needs no name."""
+    """The `kind` that the file defines or a function there returns. One alone needs no name."""
     file, _, name = (reference, "", "") if reference.endswith(".py") else reference.rpartition(":")
     names = _run(Path(file).expanduser().resolve())
     candidates = {key: value for key, value in names.items() if isinstance(value, kind)}
