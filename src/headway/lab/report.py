@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,7 +70,7 @@ def headline_plot(analysis: Analysis) -> bytes:
         plots.curves(left, analysis, analysis.key)
         plots.differences(right, analysis, analysis.key)
         left.legend(left.lines, analysis.plan.optimizers, frameon=False)
-        figure.suptitle(summary.headline(analysis.plan), wrap=True)
+        figure.suptitle(textwrap.fill(summary.headline(analysis.plan), 100))
         figure.savefig(image := io.BytesIO(), format="png", dpi=130)
     return image.getvalue()
 

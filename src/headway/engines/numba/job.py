@@ -63,12 +63,12 @@ class NumbaJob:
         if global_squares is not None:
             for lines in self._global_lines():
                 self._squares[lines] = global_squares.tolist()
-        self._launch(update=True)
         written = []
         for batch in self._lines:
             for column in batch.columns[: len(batch.program.outputs)]:
                 written += column
         torch.autograd.graph.increment_version(written)  # autograd cannot see raw writes
+        self._launch(update=True)
         for line, slots in self._carrying:
             if self._table[line, WIDTH]:
                 for norm, slot in slots.items():
