@@ -4,9 +4,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from headway.optim import Acutum, AdamT, AdamWT, Ball, Box
+    from headway.optim import (
+        Acutum,
+        AdaBound,
+        AdadeltaT,
+        AdamaxT,
+        AdamT,
+        AdamWT,
+        Ball,
+        Box,
+        Padam,
+        RMSpropT,
+        RuleOptimizer,
+    )
 
-__all__ = ["Acutum", "AdamT", "AdamWT", "Ball", "Box"]
+__all__ = [
+    "Acutum",
+    "AdaBound",
+    "AdadeltaT",
+    "AdamT",
+    "AdamWT",
+    "AdamaxT",
+    "Ball",
+    "Box",
+    "Padam",
+    "RMSpropT",
+    "RuleOptimizer",
+]
 __version__ = "0.1.0"
 
 

@@ -47,9 +47,7 @@ class Analysis:
         self.plan = plan
         self.key = f"{plan.judged_on}/{plan.objective}"
         self._runs = {name: runs_of(name, runs) for name in plan.optimizers}
-        finals = [run for run in runs if run.spec.phase == "final"]
-        # A diverged run scores no better than an untrained model, or than any run that finished.
-        self._penalty = max(run.curves[self.key][at] for run in finals for at in (0, -1))
+        self._finals = [run for run in runs if run.spec.phase == "final"]
         self.standings = [self._standing(entry) for entry in plan.entries]
 
     def trials(self, name: str) -> list[Run]:
@@ -64,9 +62,40 @@ class Analysis:
         return sorted(runs, key=lambda run: run.spec.seed)
 
     def scores(self, name: str, steps: int | None = None) -> Floats:
-        runs = self.finals(name, steps)
+        return self._values(self.finals(name, steps), self.key)
+
+    def contrast(
+        self, name: str, rival: str, key: str, at: float = 1.0, comparisons: int = 1
+    ) -> tuple[float, float]:
+        """One curve's mean paired difference, `at` some share of the run, and its 95% margin."""
+
+        def paired(key: str, at: float) -> Floats:
+            return self._values(self.finals(name), key, at) - self._values(
+                self.finals(rival), key, at
+            )
+
+        noise, luck = float(paired(self.key, 1.0).std(ddof=1)), 0.0
+        for each in name, rival:  # trials never see the test data, so validation stands in
+            outcomes = self._values(self.trials(each), key.replace("test/", "validation/", 1), at)
+            luck += statistics.tuning_variance(self.trial_scores(each), noise, outcomes.tolist())
+        differences = paired(key, at)
+        return float(differences.mean()), float(statistics.margin(differences, comparisons, luck))
+
+    def _values(self, runs: Sequence[Run], key: str, at: float = 1.0) -> Floats:
+        """A diverged run scores no better than an untrained model, or than any that finished."""
+        penalty = 0.0
+        if len(_finished(runs)) < len(runs):
+            untrained = (
+                run.curves[key.replace("train/", "validation/", 1)][0] for run in self._finals
+            )
+            penalty = max([*untrained, *(run.curves[key][-1] for run in _finished(self._finals))])
         return np.array(
-            [self._penalty if run.diverged_at else run.curves[self.key][-1] for run in runs]
+            [
+                penalty
+                if run.diverged_at
+                else run.curves[key][max(1, round(at * (len(run.steps) - 1)))]
+                for run in runs
+            ]
         )
 
     def trial_scores(self, name: str) -> list[float]:
@@ -103,12 +132,9 @@ class Analysis:
         index = best_run(self.plan, self.trials(name)).spec.index
         scores, finished = self.scores(name), _finished(self.finals(name))
         differences = scores - self.scores(baseline)
-        noise = differences.std(ddof=1)
-        luck = sum(
-            statistics.tuning_variance(self.trial_scores(x), noise) for x in (name, baseline)
-        )
-        margin = statistics.margin(differences, len(self.plan.optimizers) - 1, luck)
-        low, high = float(differences.mean() - margin), float(differences.mean() + margin)
+        comparisons = len(self.plan.optimizers) - 1
+        difference, margin = self.contrast(name, baseline, self.key, comparisons=comparisons)
+        low, high = difference - margin, difference + margin
 
         outcome = _UNCLEAR
         if name == baseline:
@@ -130,9 +156,9 @@ class Analysis:
                 for key in self.finals(name)[0].curves
                 if key.startswith(prefix) and key != self.key
             },
-            difference=float(differences.mean()),
+            difference=difference,
             interval=(low, high),
-            seed_margin=float(statistics.margin(differences, len(self.plan.optimizers) - 1)),
+            seed_margin=float(statistics.margin(differences, comparisons)),
             outcome=outcome,
             seconds=_mean([run.seconds[-1] for run in finished]),
             to_baseline=self._cost_to_baseline(name),

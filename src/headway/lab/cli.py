@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -36,6 +36,18 @@ def _fractions(text: str) -> list[float]:
     return [float(part) for part in text.split(",")]
 
 
+def _add_where(add: Callable[..., object]) -> None:
+    """Where the data is, and where runs and results go."""
+    add("--data", metavar="DIR", help="a folder of Parquet files (default: the Hugging Face Hub)")
+    add("--partial", action="store_true", help="accept part of a data set")
+    add("--out", metavar="DIR", help="the study's folder (default: one under studies/)")
+    add("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one)")
+    add("--bfloat16", action="store_true", help="run the model under bfloat16 autocast")
+    add("--workers", type=int, metavar="N", help="runs at a time on this machine (default: 1)")
+    add("--threads", type=int, metavar="N", help="for each run (default: cores / workers)")
+    add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="headway", description=headway.__doc__)
     parser.add_argument("--version", action="version", version=headway.__version__)
@@ -65,14 +77,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--evaluations", type=int, metavar="N", help="points on each curve (default: 20)")
     add("--seed", type=int, help="decides the search and every run's seed (default: 0)")
-    add("--data", metavar="DIR", help="a folder of Parquet files (default: the Hugging Face Hub)")
-    add("--partial", action="store_true", help="accept part of a data set")
-    add("--out", metavar="DIR", help="the study's folder (default: one under studies/)")
-    add("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one)")
-    add("--bfloat16", action="store_true", help="run the model under bfloat16 autocast")
-    add("--workers", type=int, metavar="N", help="runs at a time on this machine (default: 1)")
-    add("--threads", type=int, metavar="N", help="for each run (default: cores / workers)")
-    add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
+    _add_where(add)
+
+    add = command(
+        "paper", "Run one of the papers' experiments, or with no name, list them."
+    ).add_argument
+    add("name", nargs="?", default=None)
+    add("--budget", choices=["smoke", "cpu", "full"], help="(default: cpu)")
+    add("--estimate", action="store_true", help="show the cost, and stop")
+    add("--stand-in", action="store_true", help="use grey CIFAR-10 in place of SVHN")
+    _add_where(add)
 
     add = command("report", "Print a finished study and write its report again.").add_argument
     add("folder")

@@ -1,7 +1,7 @@
 """What each of the command line's commands does."""
 
-from dataclasses import replace
-from pathlib import PurePath
+from dataclasses import astuple, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,10 +10,12 @@ from rich.console import Console
 from rich.table import Table
 
 from headway.lab import bench as benchmark
-from headway.lab import built_in, environment, study, user_code
+from headway.lab import built_in, environment, study, summary, user_code
 from headway.lab.comparison import Comparison, load
 from headway.lab.contenders import Contender
+from headway.lab.datasets import Source
 from headway.lab.errors import LabError, check_count, look_up
+from headway.lab.papers.running import EXPERIMENTS, Replication
 from headway.lab.store import Store
 from headway.lab.workload import Workload
 
@@ -31,8 +33,47 @@ def compare(workload: str, data: str | None = None, partial: bool = False, **opt
     else:
         problem = user_code.find(workload, Workload)
         if problem.name == Workload.name:
-            problem = replace(problem, name=PurePath(workload).name)
+            problem = replace(problem, name=Path(workload).name)
     _show(study.compare(problem, **options))
+
+
+def paper(
+    name: str | None,
+    budget: str = "cpu",
+    data: str | None = None,
+    partial: bool = False,
+    stand_in: bool = False,
+    estimate: bool = False,
+    out: str | None = None,
+    **options: Any,
+) -> None:
+    console = _console()
+    if name is None:
+        for known, experiment in EXPERIMENTS.items():
+            console.print(f"{known:17}{experiment.title}", soft_wrap=True)
+        return
+    generated = budget == "smoke" and not data
+    replication = Replication(
+        name, budget, Source(Path(data) if data else None, partial, stand_in, generated)
+    )
+    if estimate or budget == "full":
+        device = study.choose_device(None if "ray" in options else options.get("device"), True)
+        runs, seconds = replication.cost(device)
+        console.print(
+            f"{runs:,} runs: about {seconds / 3600:,.2f} hours, one at a time on this machine's {device}"
+        )
+    if estimate:
+        return
+
+    folder = Path(out or f"studies/{name}-{budget}{'-generated' * generated}")
+    analyses, findings = replication.run(folder, **options)
+    for analysis in analyses.values():
+        console.print(summary.for_terminal(analysis), "", crop=False)
+    table = Table("claim", "part", "measured (95% interval)", "verdict", box=box.SIMPLE_HEAD)
+    for finding in findings:
+        table.add_row(*astuple(finding))
+    console.print(table)
+    _show_files(folder)
 
 
 def report(folder: str) -> None:
@@ -87,10 +128,12 @@ def _bench_table(title: str, timings: list[benchmark.Timing]) -> Table:
 
 
 def _show(comparison: Comparison) -> None:
-    console = _console()
-    console.print(comparison, crop=False)
-    console.print(f"\nReport: {comparison.folder / 'report.html'}", soft_wrap=True)
-    console.print(f"Plot:   {comparison.folder / 'curves.png'}", soft_wrap=True)
+    _console().print(comparison, "", crop=False)
+    _show_files(comparison.folder)
+
+
+def _show_files(folder: Path) -> None:
+    print(f"Report: {folder / 'report.html'}\nPlot:   {folder / 'curves.png'}")
 
 
 def _console() -> Console:

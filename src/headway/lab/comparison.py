@@ -28,10 +28,10 @@ class Comparison:
 
     def __init__(self, plan: Plan, runs: list[Run], folder: Path) -> None:
         self.plan, self.runs, self.folder = plan, runs, folder
-        self._analysis = Analysis(plan, runs)
-        self.verdict = self._analysis.verdict
-        self.standings: dict[str, Standing] = {x.name: x for x in self._analysis.standings}
-        self.best = self._analysis.best
+        self.analysis = Analysis(plan, runs)
+        self.verdict = self.analysis.verdict
+        self.standings: dict[str, Standing] = {x.name: x for x in self.analysis.standings}
+        self.best = self.analysis.best
 
     def save(self) -> None:
         """Write the report, the results and the plot into the folder."""
@@ -41,17 +41,17 @@ class Comparison:
             "verdict": self.verdict,
             "best": self.best.name,
             "standings": list(self.standings.values()),
-            "notes": summary.notes(self._analysis),
+            "notes": summary.notes(self.analysis),
             "environments": summary.environments(self.runs),
             "settings": asdict(self.plan),
             "runs": self.runs,
         }
         store.write_json("results.json", results)
-        store.write("report.html", report.page(self._analysis, self.runs).encode())
-        store.write("curves.png", report.headline_plot(self._analysis))
+        store.write("report.html", report.page(self.analysis, self.runs).encode())
+        store.write("curves.png", report.headline_plot(self.analysis))
 
     def __rich__(self) -> Group:
-        return summary.for_terminal(self._analysis)
+        return summary.for_terminal(self.analysis)
 
     def __repr__(self) -> str:
         Console(file=(text := io.StringIO()), width=110, force_jupyter=False).print(
@@ -60,7 +60,7 @@ class Comparison:
         return text.getvalue().rstrip()
 
     def _repr_html_(self) -> str:
-        return report.notebook_cell(self._analysis)
+        return report.notebook_cell(self.analysis)
 
 
 def load(folder: str | os.PathLike[str]) -> Comparison:

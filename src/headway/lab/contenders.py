@@ -64,7 +64,13 @@ _DECOUPLED = Range(1e-4, 1.0, default=0.01)
 _ADAM: dict[str, Any] = {"lr": Range(1e-4, 1e-1), "betas": (_BETA, 0.999), "weight_decay": _L2}
 _ADAMW = _ADAM | {"weight_decay": _DECOUPLED}
 _SGD: dict[str, Any] = {"lr": Range(3e-3, 3.0), "momentum": _BETA, "weight_decay": _L2}
-_TREND = {"phis": (Range(0.0, 1.0, "linear", default=0.5), 0.5)}
+_RMSPROP: dict[str, Any] = _SGD | {
+    "lr": Range(1e-5, 3e-2),
+    "momentum": Range(0.0, 0.95, "momentum", default=0.0),
+}
+_ADADELTA: dict[str, Any] = {"lr": Range(0.03, 30.0), "rho": _BETA, "weight_decay": _L2}
+_PHI = Range(0.0, 1.0, "linear", default=0.5)
+_TREND = {"phis": (_PHI, 0.5)}
 _FUSED, _FOREACH = {"fused": True}, {"foreach": True}
 
 _ENTRIES: list[tuple[str, Callable[..., Optimizer], Space]] = [
@@ -77,16 +83,18 @@ _ENTRIES: list[tuple[str, Callable[..., Optimizer], Space]] = [
     ("amsgrad", torch.optim.Adam, _ADAM | {"amsgrad": True} | _FUSED),
     ("nadam", torch.optim.NAdam, _ADAM | _FOREACH),
     ("nadamw", torch.optim.NAdam, _ADAMW | {"decoupled_weight_decay": True} | _FOREACH),
+    ("rmsprop", torch.optim.RMSprop, _RMSPROP | _FOREACH),
+    ("rmspropt", headway.RMSpropT, _RMSPROP | {"phi": _PHI}),
+    ("adamax", torch.optim.Adamax, _ADAM | _FOREACH),
+    ("adamaxt", headway.AdamaxT, _ADAM | {"phi": _PHI}),
+    ("adadelta", torch.optim.Adadelta, _ADADELTA | _FOREACH),
+    ("adadeltat", headway.AdadeltaT, _ADADELTA | {"phi": _PHI}),
     (
-        "rmsprop",
-        torch.optim.RMSprop,
-        {
-            "lr": Range(1e-5, 3e-2),
-            "momentum": Range(0.0, 0.95, "momentum", default=0.0),
-            "weight_decay": _L2,
-            **_FOREACH,
-        },
+        "padam",
+        headway.Padam,
+        _ADAM | {"lr": _SGD["lr"], "partial": Range(0.0625, 0.25, default=0.125)},
     ),
+    ("adabound", headway.AdaBound, _ADAM | {"final_lr": Range(0.01, 3.0, default=0.1)}),
 ]
 BUILT_IN = {entry[0]: Contender(*entry) for entry in _ENTRIES}
 
@@ -95,7 +103,11 @@ def resolve(entries: Sequence[str | Contender] | str, params: Sequence[Tensor]) 
     """Look up the names, and give up torch's fused kernels where they would fail or be wrong."""
     if isinstance(entries, str):
         entries = [name.strip() for name in entries.split(",") if name.strip()]
-    can_fuse = all(p.is_floating_point() and p.is_contiguous() for p in params)
+    can_fuse = all(
+        p.is_floating_point()
+        and (p.is_contiguous() or p.is_contiguous(memory_format=torch.channels_last))
+        for p in params
+    )
     found = []
     for entry in entries:
         if isinstance(entry, str):

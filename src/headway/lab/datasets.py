@@ -1,11 +1,11 @@
-"""Image data sets in the Hugging Face Hub's Parquet layout, checked, decoded once and cached."""
+"""Data sets, checked before use. Images are in the Hub's Parquet layout, and decoded once."""
 
 import hashlib
 import io
 import os
 import zipfile
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -68,15 +68,61 @@ CIFAR_10 = ImageSet(
 )
 
 
+CIFAR_100 = replace(
+    CIFAR_10,
+    title="CIFAR-100",
+    hub_id="uoft-cs/cifar100",
+    folder="cifar100",
+    columns=("img", "fine_label"),
+    classes=100,
+    brightness=0.478,
+)
+SVHN = ImageSet(
+    "SVHN",
+    "ufldl-stanford/svhn",
+    "cropped_digits",
+    ("image", "label"),
+    (3, 32, 32),
+    10,
+    {"train": 73_257, "test": 26_032},
+    0.451,
+)
+_SHAKESPEARE_LENGTH = 1_115_394
+
+
 @dataclass(frozen=True)
 class Source:
-    """Where image sets come from: a folder, or else the Hub. `partial` allows part of a set."""
+    """Where data comes from: a folder, or else the Hub."""
 
     folder: Path | None = None
-    partial: bool = False
+    partial: bool = False  # accept part of a set
+    stand_in: bool = False  # use grey CIFAR-10 in place of SVHN
+    generated: bool = False  # noise of the right shape, for trying the machinery
+
+    def shakespeare(self) -> tuple[str, str]:
+        """The text, and a note if it is not the whole of Tiny Shakespeare."""
+        if self.generated:
+            return "".join(map(str, range(1000))), "(generated data)"
+        path = (self.folder or Path()).expanduser() / "tinyshakespeare.txt"
+        if not self.folder or not path.is_file():
+            raise LabError(
+                f"pass --data with a folder that holds {path.name}, which is input.txt in karpathy/char-rnn"
+            )
+        text = path.read_text("utf-8-sig", errors="replace")
+        if len(text) == _SHAKESPEARE_LENGTH:
+            return text, ""
+        if not self.partial or len(text) < 3000:
+            raise LabError(
+                f"{path} has {len(text):,} characters, not Tiny Shakespeare's {_SHAKESPEARE_LENGTH:,}"
+            )
+        return text, f"(another text, of {len(text):,} characters)"
 
     def load(self, kind: ImageSet, split: Split) -> tuple[Tensor, Tensor]:
         """Images as bytes, shaped (count, channels, height, width), and their labels."""
+        if self.generated:
+            noise = torch.Generator().manual_seed(len(split))
+            pixels = torch.randint(256, (40, *kind.shape), generator=noise, dtype=torch.uint8)
+            return pixels, torch.arange(40) % kind.classes
         path = self._find(kind, split)
         images, labels = _decode_once(path, kind)
         problem = None

@@ -7,12 +7,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-def mlp(*widths: int) -> nn.Module:
+def mlp(*widths: int, dropout: float = 0.0) -> nn.Module:
     """Linear layers with ReLU between them. With two widths, that is logistic regression."""
     layers: list[nn.Module] = [nn.Flatten()]
-    for inputs, outputs in pairwise(widths):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
-    return nn.Sequential(*layers[:-1])
+    for inputs, outputs in pairwise(widths[:-1]):
+        layers += [
+            nn.Linear(inputs, outputs),
+            nn.ReLU(),
+            *([nn.Dropout(dropout)] if dropout else []),
+        ]
+    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
 
 
 def small_cnn() -> nn.Module:
@@ -36,6 +40,16 @@ def _norm_conv(inputs: int, outputs: int, size: int) -> nn.Module:
 
 def _classifier(width: int, classes: int) -> list[nn.Module]:
     return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes)]
+
+
+def vgg(blocks: tuple[int, ...] = (2, 2, 3, 3, 3), width: int = 64, classes: int = 10) -> nn.Module:
+    """VGG (Simonyan and Zisserman, 2014) with batch norm; by default, VGG-16's convolutions."""
+    layers, inputs = [], 3
+    for stage, depth in enumerate(blocks):
+        for _ in range(depth):
+            layers += [_conv_norm(inputs, inputs := width << min(stage, 3), 3), nn.ReLU()]
+        layers.append(nn.MaxPool2d(2))
+    return nn.Sequential(*layers, *_classifier(inputs, classes))
 
 
 class _DenseLayer(nn.Module):
@@ -82,14 +96,21 @@ class _Bottleneck(nn.Module):
         return functional.relu(self.branch(x) + self.shortcut(x))
 
 
-def resnet(blocks: tuple[int, ...] = (3, 4, 6, 3), classes: int = 1000) -> nn.Module:
+def resnet(
+    blocks: tuple[int, ...] = (3, 4, 6, 3),
+    width: int = 64,
+    classes: int = 1000,
+    small_images: bool = False,
+) -> nn.Module:
     """A bottleneck ResNet (He and others, 2016); by default, ResNet-50."""
-    layers = [_conv_norm(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-    inputs = 64
+    layers = [_conv_norm(3, width, 3), nn.ReLU()]
+    if not small_images:
+        layers = [_conv_norm(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    inputs = width
     for stage, depth in enumerate(blocks):
         for index in range(depth):
-            layers.append(_Bottleneck(inputs, 64 << stage, 2 if stage and not index else 1))
-            inputs = 256 << stage
+            layers.append(_Bottleneck(inputs, width << stage, 2 if stage and not index else 1))
+            inputs = 4 * width << stage
     return nn.Sequential(*layers, *_classifier(inputs, classes))
 
 

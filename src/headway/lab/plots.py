@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import to_hex
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
@@ -77,8 +78,7 @@ def sensitivity(axes: Axes, analysis: Analysis, knob: str) -> None:
                 )
     if is_numeric and all(entry.scales[knob] == "log" for entry in entries):
         axes.set_xscale("log")
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        plain_ticks(axes.xaxis)
     axes.set(xlabel=knob, ylabel=f"validation {analysis.plan.objective}", ylim=(low, top))
 
 
@@ -108,6 +108,13 @@ def run_length(axes: Axes, analysis: Analysis) -> None:
         scores = np.array([analysis.scores(name, steps) for steps in lengths]).T
         _band(axes, np.array(lengths), scores, colour, name, marker="o")
     axes.set(xlabel="steps in the run", ylabel=f"final {analysis.key.replace('/', ' ')}")
+
+
+def plain_ticks(*log_axes: Axis) -> None:
+    """Their usual labels are in maths notation, which is off so that names stay text."""
+    for axis in log_axes:
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axis.set_minor_formatter(NullFormatter())
 
 
 def varied_knobs(analysis: Analysis) -> Iterator[str]:

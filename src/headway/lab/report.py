@@ -19,7 +19,7 @@ from headway.lab.records import Run
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("headway.lab"), autoescape=True, undefined=jinja2.StrictUndefined
 )
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "axes.grid": True,
     "axes.spines.right": False,
     "axes.spines.top": False,
@@ -57,6 +57,11 @@ def page(analysis: Analysis, runs: Sequence[Run]) -> str:
     )
 
 
+def experiment_page(title: str, results: dict[str, Any], png: bytes) -> str:
+    template = _TEMPLATES.get_template("experiment.html")
+    return template.render(title=title, results=results, figure=_data_url("png", png))
+
+
 def notebook_cell(analysis: Analysis) -> str:
     charts = [_chart(draw, analysis, analysis.key) for draw in (plots.curves, plots.differences)]
     return _render("notebook.html", analysis, charts=charts)
@@ -64,7 +69,7 @@ def notebook_cell(analysis: Analysis) -> str:
 
 def headline_plot(analysis: Analysis) -> bytes:
     """A PNG of the curves beside each contender's lead over the baseline."""
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = Figure((9, 3.4), layout="constrained")
         left, right = figure.subplots(1, 2)
         plots.curves(left, analysis, analysis.key)
@@ -89,11 +94,15 @@ def _render(template: str, analysis: Analysis, **more: Any) -> str:
     )
 
 
+def _data_url(kind: str, image: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
+
+
 def _chart(draw: Callable[..., None], *args: Any) -> _Chart:
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = Figure((4.4, 3.1), layout="constrained")
         axes: Axes = figure.subplots()
         draw(axes, *args)
         figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
-    source = "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+    source = _data_url("svg+xml", image.getvalue())
     return _Chart(f"{axes.get_ylabel()} against {axes.get_xlabel()}", source)

@@ -1,6 +1,5 @@
 """The estimates behind a verdict."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,18 +17,18 @@ def margin(samples: Floats, comparisons: int = 1, tuning_variance: float = 0.0) 
     return np.asarray(quantile * np.sqrt(samples.var(axis=0, ddof=1) / count + tuning_variance))
 
 
-def tuning_variance(scores: Sequence[float], noise: float) -> float:
-    """How much the chosen trial's quality would vary if the search were redone.
+def tuning_variance(scores: Sequence[float], noise: float, outcomes: Sequence[float]) -> float:
+    """How much the chosen trial's outcome would vary if the search on `scores` were redone.
 
     `noise` is the standard deviation of the difference between two runs that should be equal.
     It makes even two copies of one optimizer choose different trials, and enough seeds would
     then tell those apart. Counting this in keeps that from passing for a better optimizer.
     """
-    finite = np.array([score for score in scores if math.isfinite(score)])
-    if not len(finite):
+    if not (finished := np.isfinite(scores)).any():
         return 0.0
-    redone = finite + noise * np.random.default_rng(0).standard_normal((500, len(finite)))
-    return float(finite[redone.argmin(axis=1)].var())
+    draws = np.random.default_rng(0).standard_normal((500, finished.sum()))
+    chosen = (np.array(scores)[finished] + noise * draws).argmin(axis=1)
+    return float(np.array(outcomes)[finished][chosen].var())
 
 
 def expected_best(scores: Floats) -> Floats:

@@ -88,7 +88,7 @@ def compare(
     if ray and workers > 1:
         raise LabError("give workers or ray, not both: Ray uses all that its cluster has")
     draw = look_up("search", search, SEARCHES)
-    target = _device(device, must_be_here=not ray)
+    target = choose_device(device, must_be_here=not ray)
     here = torch.device("cpu") if ray else target
 
     fingerprint, params = preflight.examine(workload, here)
@@ -178,7 +178,7 @@ def _complete(plan: Plan, store: Store, run_all: pools.Runner, progress: bool) -
         phase("Fresh seeds", protocol.final_specs(plan, tuning))
 
 
-def _device(name: str | torch.device | None, must_be_here: bool) -> torch.device:
+def choose_device(name: str | torch.device | None, must_be_here: bool) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:

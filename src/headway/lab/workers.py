@@ -26,7 +26,12 @@ class Worker:
     """Does runs on one device, each after an untimed step that pays for any compiling."""
 
     def __init__(self, setup: Setup, device: torch.device) -> None:
-        self._setup, self._device = setup, device
+        parts = {role: getattr(setup.workload, role) for role in ("train", "validation", "test")}
+        moved = {role: data.to(device) for role, data in parts.items() if hasattr(data, "to")}
+        self._setup, self._device = (
+            replace(setup, workload=replace(setup.workload, **moved)),
+            device,
+        )
         self._warm: set[str] = set()
 
     def warm_up(self, spec: RunSpec) -> None:

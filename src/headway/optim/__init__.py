@@ -3,6 +3,20 @@
 from headway.optim.acutum import Acutum
 from headway.optim.adamt import AdamT, AdamWT
 from headway.optim.base import RuleOptimizer
+from headway.optim.baselines import AdaBound, Padam
 from headway.optim.projection import Ball, Box
+from headway.optim.trend_family import AdadeltaT, AdamaxT, RMSpropT
 
-__all__ = ["Acutum", "AdamT", "AdamWT", "Ball", "Box", "RuleOptimizer"]
+__all__ = [
+    "Acutum",
+    "AdaBound",
+    "AdadeltaT",
+    "AdamT",
+    "AdamWT",
+    "AdamaxT",
+    "Ball",
+    "Box",
+    "Padam",
+    "RMSpropT",
+    "RuleOptimizer",
+]

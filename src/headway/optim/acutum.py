@@ -54,12 +54,4 @@ class Acutum(RuleOptimizer):
         momentum_decay: float | Literal["1/t"] = 1.0,
         **options: Unpack[Options],
     ) -> None:
-        settings = {
-            "lr": lr,
-            "momentum": momentum,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "norm": norm,
-            "momentum_decay": momentum_decay,
-        }
-        super().__init__(params, settings, **options)
+        super().__init__(params, self.settings_among(locals()), **options)

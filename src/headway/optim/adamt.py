@@ -61,18 +61,7 @@ class AdamT(RuleOptimizer):
         trend_floor: bool = True,
         **options: Unpack[Options],
     ) -> None:
-        settings = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-            "gammas": gammas,
-            "phis": phis,
-            "trend": trend,
-            "trend_floor": trend_floor,
-        }
-        super().__init__(params, settings, **options)
+        super().__init__(params, self.settings_among(locals()), **options)
 
 
 class AdamWT(AdamT):
@@ -99,16 +88,4 @@ class AdamWT(AdamT):
         trend_floor: bool = True,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            gammas=gammas,
-            phis=phis,
-            trend=trend,
-            trend_floor=trend_floor,
-            **options,
-        )
+        super().__init__(params, **self.settings_among(locals()), **options)

@@ -1,7 +1,7 @@
 """The optimizer that every rule shares."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, ClassVar, Literal, TypedDict, overload
@@ -87,6 +87,11 @@ class RuleOptimizer(torch.optim.Optimizer):
         self.engine, self.projection = engine, projection
         self._check_options()
         super().__init__(params, defaults)
+
+    @classmethod
+    def settings_among(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The rule's settings, picked from a constructor's `locals()`."""
+        return {name: arguments[name] for name in cls.rule.settings if name in arguments}
 
     def engines(self) -> list[EngineUse]:
         """Which engine updates which parameters as they are now, and why.

@@ -1,1 +1,26 @@
 """The maths: small functions that import no framework, traced into programs that engines run."""
+
+from headway.rules.decay import add_decay
+from headway.rules.holt import Holt
+from headway.rules.program import State
+from headway.rules.rule import Rule
+from headway.rules.settings import FLAG, WEIGHT_DECAY, Choice, Number, Pair
+from headway.rules.symbols import Value, l2_norm, lerp, maximum, minimum, sqrt
+
+__all__ = [
+    "FLAG",
+    "WEIGHT_DECAY",
+    "Choice",
+    "Holt",
+    "Number",
+    "Pair",
+    "Rule",
+    "State",
+    "Value",
+    "add_decay",
+    "l2_norm",
+    "lerp",
+    "maximum",
+    "minimum",
+    "sqrt",
+]

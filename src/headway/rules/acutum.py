@@ -1,5 +1,6 @@
 """Algorithm 1 of "Acutum: When Generalization Meets Adaptability"."""
 
+from headway.rules.decay import add_decay
 from headway.rules.program import State
 from headway.rules.rule import Rule
 from headway.rules.settings import FRACTION, NON_NEGATIVE, POSITIVE, SCOPE, WEIGHT_DECAY, Number
@@ -22,9 +23,7 @@ def acutum(
     norm: str,
     momentum_decay: Value | str,
 ) -> Value:
-    if weight_decay is not None:
-        grad = grad + weight_decay * param
-
+    grad = add_decay(grad, param, weight_decay)
     m = state["momentum_buffer"]
     beta = momentum / t if isinstance(momentum_decay, str) else momentum * momentum_decay ** (t - 1)
     ratio = minimum(l2_norm(grad, norm) / (l2_norm(m, norm) + eps), _LARGEST_RATIO)

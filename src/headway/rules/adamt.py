@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from headway.rules.decay import add_decay
 from headway.rules.holt import Holt
 from headway.rules.program import State
 from headway.rules.rule import Rule
@@ -26,9 +27,7 @@ def adamt(
     trend_floor: bool,
     decoupled: bool = False,
 ) -> Value:
-    if weight_decay is not None and not decoupled:
-        grad = grad + weight_decay * param
-
+    grad = add_decay(grad, param, None if decoupled else weight_decay)
     first, second = (Holt(*rates, t, trend) for rates in zip(betas, gammas, phis, strict=True))
     m = first.smooth(state, "exp_avg", grad)
     v = abs(second.smooth(state, "exp_avg_sq", grad * grad, floor=trend_floor))

@@ -21,6 +21,10 @@ class Holt:
         """What `smooth`'s result must be divided by, since the state starts at zero."""
         return 1 - self.beta**self.t
 
+    def forecast(self, state: State, name: str) -> Value:
+        """The next value that the state so far predicts, with no correction for bias."""
+        return state[name] + self.phi * state[f"{name}_trend"] if self.trend else state[name]
+
     def smooth(self, state: State, name: str, x: Value, floor: bool = False) -> Value:
         """Fold `x` into `state[name]` and its trend, and return the estimate times `bias`.
 

@@ -1,0 +1,1 @@
+"""The two papers' experiments, declared as data on top of `compare`."""

@@ -1,0 +1,40 @@
+"""A paper's claim that one optimizer is ahead of others, and the test of it."""
+
+from dataclasses import dataclass
+
+from headway.lab.analysis import Analysis
+from headway.lab.papers.design import Finding, Verdict
+from headway.lab.workload import Workload
+
+
+@dataclass(frozen=True)
+class Lower:
+    """`contender`'s curve `key` is lower than each rival's, by more than `by`.
+
+    `at` is how far through training. Intervals are corrected for the number of rivals.
+    """
+
+    text: str
+    contender: str
+    rivals: tuple[str, ...]
+    key: str
+    at: float = 1.0
+    by: float = 0.0
+    parts: tuple[str, ...] | None = None
+
+    def __call__(self, part: str, analysis: Analysis, workload: Workload) -> list[Finding]:
+        if self.parts is not None and part not in self.parts:
+            return []
+        findings = []
+        for rival in self.rivals:
+            mean, margin = analysis.contrast(
+                self.contender, rival, self.key, self.at, len(self.rivals)
+            )
+            verdict: Verdict = "unclear at this scale"
+            if mean + margin < -self.by:
+                verdict = "holds"
+            elif mean - margin > -self.by:
+                verdict = "does not hold"
+            measured = f"{self.contender} − {rival}: {mean:+.2g} ({mean - margin:+.2g} to {mean + margin:+.2g})"
+            findings.append(Finding(self.text, part, measured, verdict))
+        return findings

@@ -1,0 +1,162 @@
+"""Runs an experiment's studies through `compare`, and judges its paper's claims on them."""
+
+import io
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import matplotlib
+import torch
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from headway.lab import plots, report, summary, workers
+from headway.lab.analysis import Analysis
+from headway.lab.contenders import Contender
+from headway.lab.datasets import Source
+from headway.lab.errors import LabError, look_up
+from headway.lab.papers import acutum, adamt
+from headway.lab.papers.design import Finding
+from headway.lab.records import RunSpec
+from headway.lab.search import quasi_random
+from headway.lab.space import knobs
+from headway.lab.store import OUTPUTS, Store
+from headway.lab.study import compare
+from headway.lab.training import Setup
+from headway.lab.workload import Workload
+
+EXPERIMENTS = adamt.EXPERIMENTS | acutum.EXPERIMENTS
+
+
+class Replication:
+    """One experiment at one budget. Building it loads and checks all of its data."""
+
+    def __init__(self, name: str, budget: str, source: Source) -> None:
+        self.name, self.budget_name = name, budget
+        self.experiment = look_up("experiment", name, EXPERIMENTS)
+        self.budget = look_up("budget", budget, self.experiment.budgets)
+        self.workloads: dict[str, Workload] = {}
+        for part, build in self.experiment.parts.items():
+            workload = build(source, self.budget)
+            label = f"{name} {part} at {budget} budget {workload.name}".strip()
+            self.workloads[part] = replace(workload, name=label)
+
+    def cost(self, device: torch.device) -> tuple[int, float]:
+        """The number of runs, and the seconds that they would take one by one, from a few steps."""
+        experiment, budget = self.experiment, self.budget
+        runs = len(experiment.contenders) * (budget.trials + budget.seeds)
+        runs += len(experiment.weight_decay_from) * (self._pilot_trials + 2)
+        first, seconds = experiment.contenders[0], 0.0
+        trials = {first.name: quasi_random(knobs(first.space), 1, 0)}
+        for workload in self.workloads.values():
+            setup = Setup(workload, {first.name: first}, trials, 1, False, torch.get_num_threads())
+            worker, spec = (
+                workers.Worker(setup, device),
+                RunSpec("final", first.name, 0, 0, min(10, workload.steps)),
+            )
+            worker.warm_up(spec)
+            start = perf_counter()
+            training = worker.run(spec).seconds[-1]
+            evaluation = (perf_counter() - start - training) / 2
+            seconds += runs * (
+                training * workload.steps / spec.steps + evaluation * budget.evaluations
+            )
+        return runs * len(self.workloads), seconds
+
+    def run(
+        self, out: str | os.PathLike[str], **options: Any
+    ) -> tuple[dict[str, Analysis], list[Finding]]:
+        """Each part's study goes in a folder of its own under `out`; `options` go to `compare`."""
+        store, budget, analyses = Store(out), self.budget, {}
+        options |= {"search": budget.search, "evaluations": budget.evaluations}
+        with store.locked():
+            self._claim(store)
+            for part, workload in self.workloads.items():
+                contenders = self._contenders(
+                    workload, store.folder / f"{part}-weight-decay", options
+                )
+                counts = {"trials": budget.trials, "seeds": budget.seeds}
+                result = compare(workload, contenders, out=store.folder / part, **counts, **options)
+                analyses[part] = result.analysis
+            findings = [
+                finding
+                for claim in self.experiment.claims
+                for part, analysis in analyses.items()
+                for finding in claim(part, analysis, self.workloads[part])
+            ]
+            self._save(store, analyses, findings)
+        return analyses, findings
+
+    @property
+    def _pilot_trials(self) -> int:
+        return math.ceil(self.budget.trials / 2)
+
+    def _contenders(
+        self, workload: Workload, out: Path, options: dict[str, Any]
+    ) -> Sequence[Contender]:
+        if not (pilots := self.experiment.weight_decay_from):
+            return self.experiment.contenders
+        pilot = compare(workload, pilots, trials=self._pilot_trials, seeds=2, out=out, **options)
+        best = min(pilots, key=lambda contender: min(pilot.analysis.trial_scores(contender.name)))
+        decay = {"weight_decay": best.space["weight_decay"]}
+        return [replace(each, space={**each.space, **decay}) for each in self.experiment.contenders]
+
+    def _claim(self, store: Store) -> None:
+        marker, mine = store.folder / "experiment.txt", f"{self.name} at {self.budget_name} budget"
+        if marker.exists():
+            if (theirs := marker.read_text().strip()) != mine:
+                raise LabError(f"{store.folder} holds {theirs}, not {mine}; use another folder")
+        elif any((store.folder / name).exists() for name in (*OUTPUTS, "study.json")):
+            raise LabError(f"{store.folder} holds other results; use another folder")
+        store.write(marker.name, mine.encode())
+
+    def _save(self, store: Store, analyses: dict[str, Analysis], findings: list[Finding]) -> None:
+        parts = {
+            part: {
+                "headline": summary.headline(x.plan),
+                "verdict": x.verdict,
+                "standings": x.standings,
+            }
+            for part, x in analyses.items()
+        }
+        results = {
+            "experiment": self.name,
+            "budget": asdict(self.budget),
+            "findings": findings,
+            "parts": parts,
+        }
+        figure = self._figure(analyses)
+        store.write_json("results.json", results)
+        store.write("curves.png", figure)
+        store.write(
+            "report.html", report.experiment_page(self.experiment.title, results, figure).encode()
+        )
+
+    def _figure(self, analyses: dict[str, Analysis]) -> bytes:
+        """The paper's figure: a row for each panel and a column for each part, or else one row."""
+        cells = [(panel, part) for panel in self.experiment.panels for part in analyses]
+        columns = len(analyses) if len(analyses) > 1 else len(cells)
+        rows = len(cells) // columns
+        with matplotlib.rc_context(report.STYLE):
+            figure = Figure((4.2 * columns, 2.9 * rows + 0.5), layout="constrained")
+            for axes, (panel, part) in zip(
+                figure.subplots(rows, columns, squeeze=False).flat, cells, strict=True
+            ):
+                panel(axes, analyses[part], self.workloads[part])
+                axes.set_title(part if len(analyses) > 1 else "")
+            colours = plots.colours(next(iter(analyses.values())))
+            lines = [Line2D([], [], color=colour) for colour in colours.values()]
+            figure.legend(
+                lines, colours, loc="outside lower center", ncols=len(lines), frameon=False
+            )
+            figure.suptitle(self._caption())
+            figure.savefig(image := io.BytesIO(), format="png", dpi=110)
+        return image.getvalue()
+
+    def _caption(self) -> str:
+        part, workload = next(iter(self.workloads.items()))
+        return workload.name.replace(f" {part} ", " ", 1)

@@ -1,0 +1,62 @@
+"""Padam and AdaBound, which the Acutum paper compares with and torch lacks."""
+
+from typing import Unpack
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from headway.optim.base import Options, RuleOptimizer
+from headway.rules.baselines import ADABOUND, PADAM
+from headway.rules.settings import NON_NEGATIVE, POSITIVE
+
+
+class Padam(RuleOptimizer):
+    """AMSGrad that divides by v̂ to the power `partial`: ½ is AMSGrad's, and 0 is momentum's.
+
+    Reference: Chen and Gu, "Closing the Generalization Gap of Adaptive Gradient Methods in
+    Training Deep Neural Networks".
+    """
+
+    rule = PADAM
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.1,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        partial: float = 0.125,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, self.settings_among(locals()), **options)
+
+
+class AdaBound(RuleOptimizer):
+    """Adam whose rate for each element is clipped into a band that closes in on `final_lr`.
+
+    `gamma` sets how fast it closes. Groups hold `final_ratio`, which is `final_lr / lr`, so that a
+    schedule for `lr` moves the band too.
+
+    Reference: Luo and others, "Adaptive Gradient Methods with Dynamic Bound of Learning Rate".
+    """
+
+    rule = ADABOUND
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        final_lr: float = 0.1,
+        gamma: float = 1e-3,
+        **options: Unpack[Options],
+    ) -> None:
+        NON_NEGATIVE.read("final_lr", final_lr, [])
+        POSITIVE.read("lr", lr, [])
+        settings = self.settings_among({**locals(), "final_ratio": final_lr / float(lr)})
+        super().__init__(params, settings, **options)

@@ -1,0 +1,80 @@
+"""RMSprop, Adamax and Adadelta with Holt's damped trend in their moving averages.
+
+Each takes its torch counterpart's arguments, and equals it with `trend=False`. `gamma`, `phi`,
+`trend` and `trend_floor` mean what they do in `AdamT`, and `RuleOptimizer` has the other options.
+"""
+
+from typing import Unpack
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from headway.optim.base import Options, RuleOptimizer
+from headway.rules.trend_family import ADADELTAT, ADAMAXT, RMSPROPT
+
+
+class RMSpropT(RuleOptimizer):
+    """`torch.optim.RMSprop` with a trend in its mean square, or in its mean and variance."""
+
+    rule = RMSPROPT
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        *,
+        gamma: float = 0.99,
+        phi: float = 0.5,
+        trend: bool = True,
+        trend_floor: bool = True,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, self.settings_among(locals()), **options)
+
+
+class AdamaxT(RuleOptimizer):
+    """`torch.optim.Adamax` with a trend in its first moment. Its maximum is no average."""
+
+    rule = ADAMAXT
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        gamma: float = 0.9,
+        phi: float = 0.5,
+        trend: bool = True,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, self.settings_among(locals()), **options)
+
+
+class AdadeltaT(RuleOptimizer):
+    """`torch.optim.Adadelta` with a trend in the mean squares of its gradients and its steps."""
+
+    rule = ADADELTAT
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        *,
+        gamma: float = 0.9,
+        phi: float = 0.5,
+        trend: bool = True,
+        trend_floor: bool = True,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, self.settings_among(locals()), **options)

@@ -1,0 +1,58 @@
+"""The two baselines of the Acutum paper that torch lacks, with Adam's bias corrections."""
+
+from headway.rules.decay import add_decay
+from headway.rules.program import State
+from headway.rules.rule import Rule
+from headway.rules.settings import NON_NEGATIVE, POSITIVE, SMOOTHING, WEIGHT_DECAY, Number, Pair
+from headway.rules.symbols import Value, lerp, maximum, minimum, sqrt
+
+
+def _moments(
+    grad: Value, state: State, t: Value, betas: tuple[Value, Value]
+) -> tuple[Value, Value, Value]:
+    """Adam's m and v, and the factor that corrects m / √v for their bias."""
+    m = state["exp_avg"] = lerp(state["exp_avg"], grad, 1 - betas[0])
+    v = state["exp_avg_sq"] = lerp(state["exp_avg_sq"], grad * grad, 1 - betas[1])
+    return m, v, sqrt(1 - betas[1] ** t) / (1 - betas[0] ** t)
+
+
+def padam(
+    param: Value,
+    grad: Value,
+    state: State,
+    t: Value,
+    *,
+    lr: Value,
+    betas: tuple[Value, Value],
+    eps: Value,
+    weight_decay: Value | None,
+    partial: Value,
+) -> Value:
+    m, v, correction = _moments(add_decay(grad, param, weight_decay), state, t, betas)
+    v = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], v)
+    return param - lr * correction * (m / (sqrt(v) + eps) ** (2 * partial))
+
+
+def adabound(
+    param: Value,
+    grad: Value,
+    state: State,
+    t: Value,
+    *,
+    lr: Value,
+    betas: tuple[Value, Value],
+    eps: Value,
+    weight_decay: Value | None,
+    final_ratio: Value,
+    gamma: Value,
+) -> Value:
+    m, v, correction = _moments(add_decay(grad, param, weight_decay), state, t, betas)
+    lower, upper = final_ratio * (1 - 1 / (gamma * t + 1)), final_ratio * (1 + 1 / (gamma * t))
+    return param - lr * (minimum(maximum(correction / (sqrt(v) + eps), lower), upper) * m)
+
+
+_ADAM = {"lr": NON_NEGATIVE, "eps": NON_NEGATIVE, "weight_decay": WEIGHT_DECAY}
+PADAM = Rule("Padam", padam, **_ADAM, betas=Pair(SMOOTHING), partial=Number("[0, 0.5]"))
+ADABOUND = Rule(
+    "AdaBound", adabound, **_ADAM, betas=Pair(SMOOTHING), final_ratio=NON_NEGATIVE, gamma=POSITIVE
+)

@@ -1,0 +1,113 @@
+"""The AdamT paper's scheme in three more optimizers. It gives no formulas, so these are ours."""
+
+from headway.rules.decay import add_decay
+from headway.rules.holt import Holt
+from headway.rules.program import State
+from headway.rules.rule import Rule
+from headway.rules.settings import (
+    FLAG,
+    FRACTION,
+    NON_NEGATIVE,
+    SMOOTHING,
+    WEIGHT_DECAY,
+    Number,
+    Pair,
+)
+from headway.rules.symbols import Value, maximum, sqrt
+
+
+def rmspropt(
+    param: Value,
+    grad: Value,
+    state: State,
+    t: Value,
+    *,
+    lr: Value,
+    alpha: Value,
+    eps: Value,
+    weight_decay: Value | None,
+    momentum: Value | None,
+    centered: bool,
+    gamma: Value,
+    phi: Value,
+    trend: bool,
+    trend_floor: bool,
+) -> Value:
+    grad = add_decay(grad, param, weight_decay)
+    holt = Holt(alpha, gamma, phi, t, trend)
+    if centered:
+        # Torch's E[g²] − E[g]² is the moving average of this square, which the floor can guard.
+        surprise = grad - holt.forecast(state, "grad_avg")
+        holt.smooth(state, "grad_avg", grad)
+        v = holt.smooth(state, "variance", alpha * surprise * surprise, trend_floor)
+    else:
+        v = holt.smooth(state, "square_avg", grad * grad, trend_floor)
+    direction = grad / (sqrt(abs(v)) + eps)
+    if momentum is not None:
+        direction = state["momentum_buffer"] = momentum * state["momentum_buffer"] + direction
+    return param - lr * direction
+
+
+def adamaxt(
+    param: Value,
+    grad: Value,
+    state: State,
+    t: Value,
+    *,
+    lr: Value,
+    betas: tuple[Value, Value],
+    eps: Value,
+    weight_decay: Value | None,
+    gamma: Value,
+    phi: Value,
+    trend: bool,
+) -> Value:
+    grad = add_decay(grad, param, weight_decay)
+    holt = Holt(betas[0], gamma, phi, t, trend)
+    m = holt.smooth(state, "exp_avg", grad)
+    peak = state["exp_inf"] = maximum(betas[1] * state["exp_inf"], abs(grad) + eps)
+    return param - lr / holt.bias * (m / peak)
+
+
+def adadeltat(
+    param: Value,
+    grad: Value,
+    state: State,
+    t: Value,
+    *,
+    lr: Value,
+    rho: Value,
+    eps: Value,
+    weight_decay: Value | None,
+    gamma: Value,
+    phi: Value,
+    trend: bool,
+    trend_floor: bool,
+) -> Value:
+    grad = add_decay(grad, param, weight_decay)
+    holt = Holt(rho, gamma, phi, t, trend)
+    v = holt.smooth(state, "square_avg", grad * grad, trend_floor)
+    delta = sqrt((abs(holt.forecast(state, "acc_delta")) + eps) / (abs(v) + eps)) * grad
+    holt.smooth(state, "acc_delta", delta * delta, trend_floor)
+    return param - lr * delta
+
+
+_SHARED = {
+    "lr": NON_NEGATIVE,
+    "eps": NON_NEGATIVE,
+    "weight_decay": WEIGHT_DECAY,
+    "gamma": SMOOTHING,
+    "phi": FRACTION,
+}
+RMSPROPT = Rule(
+    "RMSpropT",
+    rmspropt,
+    **_SHARED,
+    alpha=SMOOTHING,
+    momentum=Number("[0, inf)", skip_zero=True),
+    centered=FLAG,
+    trend=FLAG,
+    trend_floor=FLAG,
+)
+ADAMAXT = Rule("AdamaxT", adamaxt, **_SHARED, betas=Pair(SMOOTHING), trend=FLAG)
+ADADELTAT = Rule("AdadeltaT", adadeltat, **_SHARED, rho=SMOOTHING, trend=FLAG, trend_floor=FLAG)
