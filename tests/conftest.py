@@ -21,6 +21,11 @@ OPTIMIZERS = {
     "adamwt": ("AdamWT", {"lr": 0.01, "amsgrad": True}),
     "acutum": ("Acutum", {}),
     "acutum-global": ("Acutum", {"norm": "global", "weight_decay": 0.1, "momentum_decay": 0.99}),
+    "rmspropt": ("RMSpropT", {"lr": 1e-3, "momentum": 0.5, "centered": True}),
+    "adamaxt": ("AdamaxT", {}),
+    "adadeltat": ("AdadeltaT", {"weight_decay": 0.1}),
+    "padam": ("Padam", {}),
+    "adabound": ("AdaBound", {"gamma": 0.5, "final_ratio": 10}),
 }
 
 

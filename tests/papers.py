@@ -1,5 +1,9 @@
 """Each paper's Algorithm 1, to the letter, in float64 NumPy. Shares nothing with the rules."""
 
+from collections import defaultdict
+from types import SimpleNamespace
+from typing import ClassVar
+
 import numpy as np
 
 
@@ -106,7 +110,81 @@ class PaperAcutum:
                 self.xs[i] -= lr * self.ms[i]
 
 
+class PaperElementwise:
+    """The remaining rules, each as a method that returns the change in x."""
+
+    DEFAULTS: ClassVar = {
+        "RMSpropT": {"lr": 1e-2, "alpha": 0.99, "momentum": 0.0, "centered": False, "gamma": 0.99},
+        "AdamaxT": {"lr": 2e-3},
+        "AdadeltaT": {"lr": 1.0, "rho": 0.9, "eps": 1e-6},
+        "Padam": {"lr": 0.1, "partial": 0.125},
+        "AdaBound": {"lr": 1e-3, "final_ratio": 100, "gamma": 1e-3},
+    }
+
+    def __init__(self, name, xs, **settings):
+        self.xs, self.change = xs, getattr(self, name.lower())
+        shared = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "maximize": False}
+        trend = {"gamma": 0.9, "phi": 0.5, "trend_floor": True}
+        self.settings = shared | trend | self.DEFAULTS[name] | settings
+        self.memory = [defaultdict(int) for _ in xs]
+
+    def step(self, grads):
+        h = SimpleNamespace(**self.settings)
+        for x, g, s in zip(self.xs, grads, self.memory, strict=True):
+            if g is not None:
+                s["t"] += 1
+                x += self.change((-g if h.maximize else g) + h.weight_decay * x, s, h)
+
+    def holt(self, s, name, y, beta, h, floor):
+        """The paper's estimate of a series, before dividing by 1 − βᵗ."""
+        old, b, t, damping = s[name], s[name, "trend"], s["t"], h.gamma * h.phi
+        level = beta * (old + h.phi * b) + (1 - beta) * y
+        b = damping * b + (1 - h.gamma) * (level - old)
+        b = np.maximum(b, -(1 - beta) * level) if floor else b
+        s[name], s[name, "trend"] = level, b
+        estimate = level + (1 - beta**t) * (1 - damping) * b / ((1 - h.gamma) * (1 - damping**t))
+        return np.maximum(estimate, level / 2) if floor else estimate
+
+    def rmspropt(self, g, s, h):
+        square = g * g
+        if h.centered:
+            square = h.alpha * (g - s["m"] - h.phi * s["m", "trend"]) ** 2
+            self.holt(s, "m", g, h.alpha, h, False)
+        v = self.holt(s, "v", square, h.alpha, h, h.trend_floor)
+        s["buffer"] = h.momentum * s["buffer"] + g / (np.sqrt(abs(v)) + h.eps)
+        return -h.lr * s["buffer"]
+
+    def adamaxt(self, g, s, h):
+        m = self.holt(s, "m", g, h.betas[0], h, False) / (1 - h.betas[0] ** s["t"])
+        s["u"] = np.maximum(h.betas[1] * s["u"], abs(g) + h.eps)
+        return -h.lr * m / s["u"]
+
+    def adadeltat(self, g, s, h):
+        v = self.holt(s, "v", g * g, h.rho, h, h.trend_floor)
+        delta = np.sqrt(abs(s["d"] + h.phi * s["d", "trend"]) + h.eps) / np.sqrt(abs(v) + h.eps) * g
+        self.holt(s, "d", delta * delta, h.rho, h, h.trend_floor)
+        return -h.lr * delta
+
+    def adam(self, g, s, h):
+        """Update m and v, and return Adam's step size with its bias corrections."""
+        (b1, b2), t = h.betas, s["t"]
+        s["m"], s["v"] = b1 * s["m"] + (1 - b1) * g, b2 * s["v"] + (1 - b2) * g * g
+        return h.lr * np.sqrt(1 - b2**t) / (1 - b1**t)
+
+    def padam(self, g, s, h):
+        size = self.adam(g, s, h)
+        s["top"] = np.maximum(s["top"], s["v"])
+        return -size * s["m"] / (np.sqrt(s["top"]) + h.eps) ** (2 * h.partial)
+
+    def adabound(self, g, s, h):
+        size, final, t = self.adam(g, s, h), h.final_ratio * h.lr, s["t"]
+        bounds = final - final / (h.gamma * t + 1), final + final / (h.gamma * t)
+        return -np.clip(size / (np.sqrt(s["v"]) + h.eps), *bounds) * s["m"]
+
+
 def paper_for(name, xs, **settings):
     if name == "Acutum":
         return PaperAcutum(xs, **settings)
+    if name in PaperElementwise.DEFAULTS:
+        return PaperElementwise(name, xs, **settings)
     return PaperAdamT(xs, decoupled=name == "AdamWT", **settings)

@@ -1,4 +1,4 @@
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -27,6 +27,13 @@ ACUTUM_SETTINGS = [
 CASES = [
     *((name, settings) for name in ("AdamT", "AdamWT") for settings in ADAMT_SETTINGS),
     *(("Acutum", settings) for settings in ACUTUM_SETTINGS),
+    *((name, {}) for name in ("RMSpropT", "AdamaxT", "AdadeltaT", "Padam", "AdaBound")),
+    ("RMSpropT", {"centered": True, "momentum": 0.9, "weight_decay": 0.1, "phi": 1.0}),
+    ("RMSpropT", {"trend_floor": False, "maximize": True}),
+    ("AdamaxT", {"betas": (0.5, 0.9), "gamma": 0.2, "phi": 1.0}),
+    ("AdadeltaT", {"rho": 0.5, "gamma": 0.5, "phi": 1.0}),
+    ("Padam", {"partial": 0.5, "lr": 1e-3, "betas": (0.9, 0.9)}),
+    ("AdaBound", {"gamma": 0.1, "final_ratio": 500, "weight_decay": 0.1}),
 ]
 
 
@@ -83,17 +90,43 @@ def test_mixed_dtypes_in_one_group(make):
         np.testing.assert_allclose(to_numpy(param), x, atol=1e-6)
 
 
-@pytest.mark.parametrize("amsgrad", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 @pytest.mark.parametrize(
-    ("ours", "theirs"), [(headway.AdamT, torch.optim.Adam), (headway.AdamWT, torch.optim.AdamW)]
+    ("name", "settings"),
+    [
+        *((name, {"amsgrad": on}) for name in ("Adam", "AdamW") for on in (False, True)),
+        ("RMSprop", {}),
+        ("RMSprop", {"centered": True, "momentum": 0.9}),
+        ("Adamax", {}),
+        ("Adadelta", {}),
+    ],
+    ids=str,
 )
-def test_without_the_trend_it_is_torchs_adam(ours, theirs, dtype, amsgrad, engine):
-    params, settings = parameters(dtype=dtype), {"weight_decay": 0.1, "amsgrad": amsgrad}
-    expected = train(theirs(twins(params), **settings), 50)
-    optimizer = ours(params, trend=False, engine=engine, **settings)
+def test_without_the_trend_it_is_torchs(name, settings, dtype, engine):
+    params, settings = parameters(dtype=dtype), {"weight_decay": 0.1, **settings}
+    expected = train(getattr(torch.optim, name)(twins(params), **settings), 50)
+    optimizer = getattr(headway, f"{name}T")(params, trend=False, engine=engine, **settings)
     torch.testing.assert_close(train(optimizer, 50), expected, rtol=1e-12, atol=1e-14)
-    assert not any("trend" in name for name in optimizer.state[params[0]])
+    assert not any("trend" in slot for slot in optimizer.state[params[0]])
+
+
+def test_padam_at_one_half_is_torchs_amsgrad(engine):
+    params, settings = parameters(dtype=torch.float64), {"lr": 0.01, "eps": 0, "betas": (0.9, 0.5)}
+    expected = train(torch.optim.Adam(twins(params), amsgrad=True, **settings), 50)
+    actual = train(headway.Padam(params, partial=0.5, engine=engine, **settings), 50)
+    torch.testing.assert_close(actual, expected, rtol=1e-12, atol=1e-14)
+
+
+def test_adabound_goes_from_torchs_adam_to_its_sgd(engine):
+    settings = {"betas": (0.0, 0.999), "eps": 0}
+    for gamma, peer in (
+        (1e-15, partial(torch.optim.Adam, **settings)),
+        (1e15, partial(torch.optim.SGD, lr=0.1)),
+    ):
+        params = parameters(dtype=torch.float64)
+        expected = train(peer(twins(params)), 20)
+        actual = train(headway.AdaBound(params, gamma=gamma, engine=engine, **settings), 20)
+        torch.testing.assert_close(actual, expected, rtol=1e-12, atol=1e-14)
 
 
 def test_a_one_element_tensor_step_by_step(engine):

@@ -62,7 +62,7 @@ def test_a_schedule_is_obeyed_at_once_with_no_compiling(make, lr):
     params = parameters()
     optimizer = make(params, lr=lr.clone() if torch.is_tensor(lr) else lr)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 0.05, total_steps=12, base_momentum=0.3
+        optimizer, 0.05, total_steps=12, base_momentum=0.3, cycle_momentum=make.name != "AdadeltaT"
     )
     paper, group, compiled = make.paper(params), optimizer.param_groups[0], set()
     for seed in range(10):

@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 from headway.lab import LabError, built_in, cli, datasets
-from headway.lab.datasets import CIFAR_10, FASHION_MNIST, MNIST, Source
+from headway.lab.datasets import CIFAR_10, FASHION_MNIST, MNIST, SVHN, Source
+from headway.lab.papers.running import Replication
 
 TRAIN = "train-00000-of-00001.parquet"
 SMALL = replace(FASHION_MNIST, sizes={"train": 30, "test": 30})
@@ -117,6 +118,28 @@ def test_each_image_workload_runs_and_says_that_it_is_reduced(tmp_path, capsys, 
     small = ["--optimizers=adam,sgd", "--trials=1", "--seeds=2", "--steps=2"]
     assert cli.main(["compare", name, "--data", str(tmp_path), "--partial", *small]) == 0
     assert f"{name} (reduced to 30 + 30 images)" in capsys.readouterr().out
+
+
+def test_svhn_is_never_replaced_unasked(tmp_path):
+    write(tmp_path / "plain_text", CIFAR_10)
+    with pytest.raises(LabError, match="SVHN is missing"):
+        Replication("adamt-mlp", "smoke", Source(tmp_path, partial=True))
+    standing_in = Replication("adamt-mlp", "smoke", Source(tmp_path, partial=True, stand_in=True))
+    assert "grey CIFAR-10 standing in for SVHN" in standing_in.workloads["plain"].name
+    write(tmp_path / "cropped_digits", SVHN)
+    real = Replication("adamt-mlp", "smoke", Source(tmp_path, partial=True)).workloads["plain"]
+    assert next(iter(real.train))[0].shape == (27, 32, 32)
+
+
+def test_shakespeare_reads_the_same_from_windows(tmp_path):
+    text = "To be, or not to be\n" * 200
+    (tmp_path / "tinyshakespeare.txt").write_text(text, "utf-8-sig", newline="\r\n")
+    assert Source(tmp_path, partial=True).shakespeare() == (
+        text,
+        "(another text, of 4,000 characters)",
+    )
+    with pytest.raises(LabError, match="has 4,000 characters"):
+        Source(tmp_path).shakespeare()
 
 
 def test_the_digits_splits_do_not_overlap():

@@ -11,7 +11,7 @@ import toy
 from helpers import run_python
 
 from headway import lab
-from headway.lab import workers
+from headway.lab import snapshots, workers
 from headway.lab.store import Store
 from studies import TOY, compare, curves_in
 
@@ -112,6 +112,32 @@ def test_a_ray_cluster_that_loses_a_node(tmp_path, unbroken):
     )
     assert 4 <= int(output.split("killed after")[1].split()[0]) < len(unbroken)
     assert curves_in(out) == unbroken
+
+
+def test_a_long_run_resumes_from_its_middle(tmp_path, monkeypatch):
+    calls, budget = [], [float("inf")]
+
+    def loss(model, batch):
+        calls.append(model.training)
+        if sum(calls) > budget[0]:
+            raise KeyboardInterrupt
+        return toy.workload.loss(model, batch)
+
+    def study(name):
+        calls.clear()
+        changes = {"loss": loss, "schedule": "linear"}
+        compare(tmp_path / name, "adamt,sgd", changes, steps=42, evaluations=6)
+        return sum(calls)
+
+    monkeypatch.setattr(snapshots, "INTERVAL", 0)
+    whole = study("unbroken")
+    budget[0] = 2 + 2 + 30  # the preflight, the warm-up, and into the first run's fifth stretch
+    with pytest.raises(KeyboardInterrupt):
+        study("broken")
+    budget[0] = float("inf")
+    assert study("broken") == whole - 28
+    assert curves_in(tmp_path / "broken") == curves_in(tmp_path / "unbroken")
+    assert not list(tmp_path.glob("*/in-flight/*"))
 
 
 def test_a_finished_study_runs_nothing_and_opens_without_its_workload(tmp_path):

@@ -59,9 +59,8 @@ def paper(
     if estimate or budget == "full":
         device = study.choose_device(None if "ray" in options else options.get("device"), True)
         runs, seconds = replication.cost(device)
-        console.print(
-            f"{runs:,} runs: about {seconds / 3600:,.2f} hours, one at a time on this machine's {device}"
-        )
+        hours = f"about {seconds / 3600:,.2f} hours"
+        console.print(f"{runs:,} runs: {hours}, one at a time on this machine's {device}")
     if estimate:
         return
 

@@ -94,7 +94,7 @@ _ENTRIES: list[tuple[str, Callable[..., Optimizer], Space]] = [
         headway.Padam,
         _ADAM | {"lr": _SGD["lr"], "partial": Range(0.0625, 0.25, default=0.125)},
     ),
-    ("adabound", headway.AdaBound, _ADAM | {"final_lr": Range(0.01, 3.0, default=0.1)}),
+    ("adabound", headway.AdaBound, _ADAM | {"final_ratio": Range(1.0, 1000.0, default=100.0)}),
 ]
 BUILT_IN = {entry[0]: Contender(*entry) for entry in _ENTRIES}
 

@@ -106,14 +106,14 @@ class Source:
         path = (self.folder or Path()).expanduser() / "tinyshakespeare.txt"
         if not self.folder or not path.is_file():
             raise LabError(
-                f"pass --data with a folder that holds {path.name}, which is input.txt in karpathy/char-rnn"
+                f"pass --data with a folder that holds {path.name}: karpathy/char-rnn's input.txt"
             )
         text = path.read_text("utf-8-sig", errors="replace")
         if len(text) == _SHAKESPEARE_LENGTH:
             return text, ""
         if not self.partial or len(text) < 3000:
             raise LabError(
-                f"{path} has {len(text):,} characters, not Tiny Shakespeare's {_SHAKESPEARE_LENGTH:,}"
+                f"{path} has {len(text):,} characters, not the set's {_SHAKESPEARE_LENGTH:,}"
             )
         return text, f"(another text, of {len(text):,} characters)"
 

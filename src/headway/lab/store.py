@@ -16,7 +16,7 @@ from headway.lab.errors import LabError
 from headway.lab.records import Plan, Run, RunSpec
 
 FORMAT = 1
-OUTPUTS = ("runs", "results.json", "report.html", "curves.png")
+OUTPUTS = ("runs", "in-flight", "results.json", "report.html", "curves.png")
 
 T = TypeVar("T")
 
@@ -64,6 +64,7 @@ class Store:
             raise LabError(f"{self.folder} is no study's, yet has a {taken[0]}; use another folder")
         else:
             self.write_json("study.json", {"format": FORMAT, **asdict(plan)})
+        (self.folder / "in-flight").mkdir(exist_ok=True)
 
     def read_run(self, plan: Plan, spec: RunSpec) -> Run | None:
         path = self.folder / _run_name(plan, spec)
@@ -78,6 +79,12 @@ class Store:
 
     def write_run(self, plan: Plan, run: Run) -> None:
         self.write(_run_name(plan, run.spec), msgspec.json.encode(run))
+        snapshot = self.snapshot_path(plan, run.spec)
+        for path in snapshot.parent.glob(f"{snapshot.stem}.*"):
+            path.unlink()
+
+    def snapshot_path(self, plan: Plan, spec: RunSpec) -> Path:
+        return self.folder.absolute() / "in-flight" / f"{Path(_run_name(plan, spec)).stem}.pt"
 
     def write_json(self, name: str, content: Any) -> None:
         self.write(name, msgspec.json.format(msgspec.json.encode(content), indent=1))

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -121,7 +122,15 @@ def compare(
     saved = store.read_plan()
     share = 1 if ray else max(1, min(pools.cores() // workers, torch.get_num_threads()))
     plan = replace(plan, threads=threads or (saved.threads if saved else share))
-    setup = Setup(workload, found, drawn, evaluations, bfloat16, plan.threads)
+    setup = Setup(
+        workload,
+        found,
+        drawn,
+        evaluations,
+        bfloat16,
+        plan.threads,
+        partial(store.snapshot_path, plan),
+    )
     worker = pools.Worker(setup, here)
     if not saved:  # meet a broken contender now, and leave no folder that refuses its repair
         for spec in protocol.tuning_specs(plan)[: len(found)]:

@@ -1,11 +1,12 @@
 """The one training loop."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -17,6 +18,7 @@ from headway.lab.contenders import Contender
 from headway.lab.environment import describe
 from headway.lab.errors import LabError
 from headway.lab.records import Curves, Run, RunSpec
+from headway.lab.snapshots import Snapshots
 from headway.lab.workload import Data, Workload
 
 CHECK_EVERY = 25  # steps between looks at the loss, each of which waits for the device
@@ -33,6 +35,7 @@ class Setup:
     evaluations: int
     bfloat16: bool
     threads: int
+    snapshot_path: Callable[[RunSpec], Path] | None = None
 
 
 def run(
@@ -80,6 +83,8 @@ class _Trainer:
         params = (self.workload.groups or nn.Module.parameters)(self.model)
         trial = setup.trials[spec.contender][spec.index]
         self.optimizer = setup.contenders[spec.contender].build(params, trial)
+        self.base_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
+        self.batches = endless(self.workload.train, spec.seed, device)
         self.steps: list[int] = []
         self.seconds: list[float] = []
         self.curves: Curves = defaultdict(list)
@@ -87,25 +92,44 @@ class _Trainer:
 
     def train(self, advance: Callable[[int], object]) -> None:
         total, count = self.spec.steps, self.setup.evaluations
+        path = self.setup.snapshot_path
+        snapshots = Snapshots(path(self.spec) if path else None, self.device)
         self._record(0, 0.0, None)
-        self.limit = BLOW_UP * max(1.0, abs(self.curves["validation/loss"][0]))
-        self.batches = endless(self.workload.train, self.spec.seed, self.device)
-        self.base_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
-        for stop in sorted({math.ceil(total * index / count) for index in range(1, count + 1)}):
+        limit = BLOW_UP * max(1.0, abs(self.curves["validation/loss"][0]))
+        if saved := snapshots.load():
+            self._resume(saved)
+            snapshots.restore_generators(saved)
+
+        stops = {math.ceil(total * index / count) for index in range(1, count + 1)}
+        for stop in sorted(stops - set(self.steps)):
             start, began, summed = self.steps[-1], perf_counter(), 0.0
             for first in range(start, stop, CHECK_EVERY):
                 last = min(first + CHECK_EVERY, stop)
                 loss = self._take_steps(first, last)
                 advance(last - first)
-                if not abs(loss) <= self.limit * (last - first):
+                if not abs(loss) <= limit * (last - first):
                     self.diverged_at = last
                     return
                 summed += loss
-            if not self._record(
-                stop, self.seconds[-1] + perf_counter() - began, summed / (stop - start)
-            ):
+            seconds = self.seconds[-1] + perf_counter() - began
+            if not self._record(stop, seconds, summed / (stop - start)):
                 self.diverged_at = stop
                 return
+            if stop < total and snapshots.is_due:
+                snapshots.save(self._state())
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "progress": (self.steps, self.seconds, dict(self.curves)),
+        }
+
+    def _resume(self, saved: dict[str, Any]) -> None:
+        self.model.load_state_dict(saved["model"])
+        self.optimizer.load_state_dict(saved["optimizer"])
+        self.steps, self.seconds, self.curves = saved["progress"]
+        deque(islice(self.batches, self.steps[-1]), maxlen=0)  # no iterable can seek, so replay
 
     def _take_steps(self, first: int, last: int) -> float:
         """Return the sum of their losses."""

@@ -7,7 +7,6 @@ from torch.optim.optimizer import ParamsT
 
 from headway.optim.base import Options, RuleOptimizer
 from headway.rules.baselines import ADABOUND, PADAM
-from headway.rules.settings import NON_NEGATIVE, POSITIVE
 
 
 class Padam(RuleOptimizer):
@@ -34,10 +33,10 @@ class Padam(RuleOptimizer):
 
 
 class AdaBound(RuleOptimizer):
-    """Adam whose rate for each element is clipped into a band that closes in on `final_lr`.
+    """Adam whose rate for each element is clipped into a band that closes in on SGD's.
 
-    `gamma` sets how fast it closes. Groups hold `final_ratio`, which is `final_lr / lr`, so that a
-    schedule for `lr` moves the band too.
+    The band closes on `final_ratio * lr`, so that a schedule for `lr` moves it too; the defaults
+    give the paper's final rate of 0.1. `gamma` sets how fast it closes.
 
     Reference: Luo and others, "Adaptive Gradient Methods with Dynamic Bound of Learning Rate".
     """
@@ -52,11 +51,8 @@ class AdaBound(RuleOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         *,
-        final_lr: float = 0.1,
+        final_ratio: float = 100.0,
         gamma: float = 1e-3,
         **options: Unpack[Options],
     ) -> None:
-        NON_NEGATIVE.read("final_lr", final_lr, [])
-        POSITIVE.read("lr", lr, [])
-        settings = self.settings_among({**locals(), "final_ratio": final_lr / float(lr)})
-        super().__init__(params, settings, **options)
+        super().__init__(params, self.settings_among(locals()), **options)

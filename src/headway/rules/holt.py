@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from headway.rules.program import State
-from headway.rules.symbols import Value, lerp, maximum
+from headway.rules.symbols import Operand, Value, lerp, maximum
 
 
 @dataclass(frozen=True)
@@ -11,8 +11,8 @@ class Holt:
     """Smooths a series by its level (rate β) and, with `trend`, its slope (rate γ, damping φ)."""
 
     beta: Value
-    gamma: Value
-    phi: Value
+    gamma: Operand
+    phi: Operand
     t: Value
     trend: bool
 

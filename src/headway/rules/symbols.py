@@ -52,6 +52,9 @@ class Value:
             raise TypeError("an exponent in a rule must be a scalar")
         return _record("pow", self, exponent)
 
+    def __rpow__(self, base: Operand) -> Value:
+        return lift(base) ** self
+
     def __neg__(self) -> Value:
         return _record("neg", self)
 

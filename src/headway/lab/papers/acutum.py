@@ -70,7 +70,7 @@ def _cifar_experiment(
             Contender("amsgrad", torch.optim.Adam, adam | {"amsgrad": True} | fused),
             Contender("adamw", torch.optim.AdamW, adam | decoupled | fused),
             Contender("padam", headway.Padam, adam | {"lr": Range(3e-2, 3.0)}),
-            Contender("adabound", headway.AdaBound, adam),
+            Contender("adabound", headway.AdaBound, adam | {"lr": Range(1e-4, 1e-2)}),
             Contender(
                 "acutum-paper", headway.Acutum, sgd | {"lr": Range(3e-2, 3.0), "norm": "global"}
             ),

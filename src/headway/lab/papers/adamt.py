@@ -80,7 +80,7 @@ def _online(name: str, **settings: bool) -> Contender:
     )
 
 
-_THEOREM = regret.Theorem(regret.adamt_bound, ("adamt-paper", "adamt-amsgrad"))
+_THEOREM = regret.Theorem(regret.adamt_bound, ("adamt-paper", "adamt", "adamt-amsgrad"))
 
 EXPERIMENTS = {
     "adamt-logreg": _experiment(

@@ -35,6 +35,7 @@ class Lower:
                 verdict = "holds"
             elif mean - margin > -self.by:
                 verdict = "does not hold"
-            measured = f"{self.contender} − {rival}: {mean:+.2g} ({mean - margin:+.2g} to {mean + margin:+.2g})"
+            interval = f"{mean - margin:+.2g} to {mean + margin:+.2g}"
+            measured = f"{self.contender} − {rival}: {mean:+.2g} ({interval})"
             findings.append(Finding(self.text, part, measured, verdict))
         return findings

@@ -23,6 +23,7 @@ from headway.lab.statistics import Floats
 from headway.lab.workload import Workload
 
 DIAMETER = 2.0  # of the box, in each coordinate
+_ROOT_T = 0.6  # the exponent ½, with room for the logarithm in Acutum's bound
 RATE = 0.5  # η in AdamT's theorem
 ADAMT = {"beta1": 0.9, "gamma1": 0.9, "phi1": 0.5, "beta2": 0.99}
 ACUTUM = {"alpha": 0.02, "beta": 0.9, "decay": 0.999}
@@ -115,7 +116,7 @@ def acutum_bound(gradients: Floats) -> float:
 
 @dataclass(frozen=True)
 class Theorem:
-    """The claim that the `covered` contenders' regret is under `bound` and grows like √T."""
+    """The claim that the `covered` have regret that grows like √T, the first's under `bound`."""
 
     bound: Callable[[Floats], float]
     covered: tuple[str, ...]
@@ -125,22 +126,18 @@ class Theorem:
         findings = []
         for name in self.covered:
             regret, late = regrets[name], steps >= steps[-1] / 10
-            measured = f"{name}: {regret[:, -1].mean():,.0f} ± {statistics.margin(regret[:, -1]):,.0f} against {bounds[:, -1].mean():,.0f}"
+            final, margin = regret[:, -1].mean(), statistics.margin(regret[:, -1])
+            measured = f"{name}: {final:,.0f} ± {margin:,.0f} against {bounds[:, -1].mean():,.0f}"
             is_under = (regret <= bounds).all()
-            findings.append(
-                Finding(
-                    "Regret is under the bound",
-                    part,
-                    measured,
-                    "holds" if is_under else "does not hold",
-                )
-            )
+            if name == self.covered[0]:
+                holds: Verdict = "holds" if is_under else "does not hold"
+                findings.append(Finding("Regret is under the bound", part, measured, holds))
 
             slopes = np.polyfit(np.log(steps[late]), np.log(regret[:, late].clip(min=1e-9)).T, 1)[0]
             mean, margin = slopes.mean(), statistics.margin(slopes)
             verdict: Verdict = "unclear at this scale"
-            if abs(mean - 0.75) > margin:  # halfway between √T and no convergence at all
-                verdict = "holds" if mean < 0.75 else "does not hold"
+            if abs(mean - _ROOT_T) > margin:
+                verdict = "holds" if mean < _ROOT_T else "does not hold"
             end = analysis.standings[analysis.plan.optimizers.index(name)].metrics["mean x"]
             measured = f"{name}: exponent {mean:.2f} ± {margin:.2f}, mean x ends at {end:+.2f}"
             findings.append(Finding("Regret grows no faster than √T", part, measured, verdict))
@@ -157,7 +154,7 @@ class Theorem:
     def _measure(
         self, analysis: Analysis, workload: Workload
     ) -> tuple[Any, dict[str, Floats], Floats]:
-        """The evaluations' steps; then regrets by contender, and bounds, with a line for each seed."""
+        """The evaluations' steps, regrets by contender, and bounds, with a line for each seed."""
         steps = np.array(analysis.finals(analysis.plan.optimizers[0])[0].steps)
         hindsight, bounds = [], []
         for seed in analysis.plan.final_seeds:
