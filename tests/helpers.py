@@ -1,4 +1,5 @@
 import copy
+import io
 import subprocess
 import sys
 import textwrap
@@ -80,6 +81,13 @@ def train(optimizer, steps=3, start=0, paper=None):
 
 def snapshot(optimizer):
     return [p.detach().clone() for p in params_of(optimizer)], copy.deepcopy(optimizer.state_dict())
+
+
+def through_a_file(checkpoint):
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    buffer.seek(0)
+    return torch.load(buffer, weights_only=True)
 
 
 def assert_same(actual, expected):

@@ -72,7 +72,11 @@ def test_16_bit_parameters_are_computed_in_float32_and_rounded_once(make, dtype)
         twin.grad = param.grad.float()
     make(params).step()
     make(wide).step()
-    assert_same(params, [p.to(dtype) for p in wide])
+    for param, exact in zip(params, wide, strict=True):
+        below, above = (
+            param.nextafter(torch.tensor(x, dtype=dtype)) for x in (-math.inf, math.inf)
+        )
+        assert ((below < exact) & (exact < above)).all()
 
 
 def test_the_step_that_only_creates_state_neither_counts_nor_projects(make):

@@ -1,19 +1,11 @@
 import copy
-import io
 import pickle
 
 import pytest
 import torch
-from helpers import assert_same, parameters, params_of, snapshot, train, twins
+from helpers import assert_same, parameters, params_of, snapshot, through_a_file, train, twins
 
 import headway
-
-
-def through_a_file(checkpoint):
-    buffer = io.BytesIO()
-    torch.save(checkpoint, buffer)
-    buffer.seek(0)
-    return torch.load(buffer, weights_only=True)
 
 
 @pytest.mark.parametrize(

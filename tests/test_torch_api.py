@@ -97,6 +97,18 @@ def test_a_step_inside_a_compiled_function(make):
     assert_same(optimizer.param_groups[0]["params"], train(make(parameters())))
 
 
+def test_fsdp1s_slices_are_refused_where_a_norm_is_needed():
+    def slices():
+        params = parameters()
+        params[1]._fsdp_flattened = True
+        return params
+
+    assert_same(train(headway.AdamT(slices())), train(headway.AdamT(parameters())))
+    for optimizer in headway.Acutum(slices()), headway.AdamT(slices(), max_grad_norm=1):
+        with pytest.raises(RuntimeError, match="one rank's slice under FSDP1"):
+            train(optimizer)
+
+
 def test_torchs_own_switches_are_accepted(make):
     switched = make(parameters(), foreach=False, fused=True, capturable=True)
     assert_same(train(switched), train(make(parameters())))

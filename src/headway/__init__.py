@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         Padam,
         RMSpropT,
         RuleOptimizer,
+        StepInBackward,
     )
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Padam",
     "RMSpropT",
     "RuleOptimizer",
+    "StepInBackward",
 ]
 __version__ = "0.1.0"
 

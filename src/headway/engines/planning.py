@@ -7,11 +7,13 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from headway.engines.memory import any_overlap, spans_of, untangle
-from headway.engines.portable import PortableJob
+from headway.engines.portable.job import PortableJob
 from headway.engines.work import Batch, Job, Row, is_plain
+from headway.rules.projections import TOTAL_NORM
 
 if TYPE_CHECKING:
     from headway.engines.numba.job import NumbaJob
@@ -28,12 +30,13 @@ class Plan:
     inspected: list[Row]  # rows whose state tensors may have been replaced by better-fitting ones
 
     def run(self) -> None:
-        squares = None
-        if self.is_global and self.jobs:
-            first, *rest = (job.global_squares() for job in self.jobs)
-            squares = sum((part.to(first) for part in rest), first)
+        squares = self.global_squares() if self.is_global and self.jobs else None
         for job in self.jobs:
             job.run(squares)
+
+    def global_squares(self) -> Tensor:
+        first, *rest = (job.global_squares() for job in self.jobs)
+        return sum((part.to(first) for part in rest), first)
 
 
 def plan(batches: Sequence[Batch], engine: str, inspect: Callable[[Row], None]) -> Plan:
@@ -60,6 +63,12 @@ def plan(batches: Sequence[Batch], engine: str, inspect: Callable[[Row], None]) 
     return Plan(jobs, any(batch.program.is_global for batch in batches), inspected)
 
 
+def total_norm(tensors: list[Tensor], engine: str) -> Tensor:
+    """The Euclidean norm of tensors that a plan has already checked."""
+    measuring = plan([Batch(TOTAL_NORM, [], [tensors])], engine, lambda row: None)
+    return measuring.global_squares()[0].sqrt()
+
+
 def choose(tensors: Sequence[Tensor], engine: str) -> tuple[str, str]:
     """The engine for a parameter and the tensors that go with it, and the reason."""
     if engine == "torch":
@@ -69,8 +78,10 @@ def choose(tensors: Sequence[Tensor], engine: str) -> tuple[str, str]:
             return "torch", f"{kind.__name__} is a tensor subclass with operations of its own"
     if not tensors[0].is_cpu:
         return "torch", f"the Numba engine cannot reach device {tensors[0].device}"
-    if isinstance(problem := _load_numba(), str):
-        return "torch", problem
+    if isinstance(job := _load_numba(), str):
+        return "torch", job
+    if tensors[0].dtype == torch.float16 and not job.has_float16:
+        return "torch", "this processor cannot convert float16"
     return "numba", "plain tensors on the CPU"
 
 

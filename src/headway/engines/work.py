@@ -16,15 +16,18 @@ class Batch:
     """Parameters that share a program and its numbers, as one list for each `program.columns`."""
 
     program: Program
-    numbers: Sequence[Any]  # floats, or one-element tensors on an accelerator
+    numbers: list[Any]  # floats, or one-element tensors on an accelerator
     columns: list[list[Tensor]]
+    state_dtype: torch.dtype | None = None
+    ordinals: Sequence[int] = ()  # of the parameters in the optimizer, which seed their rounding
 
     def __len__(self) -> int:
         return len(self.columns[0])
 
     def select(self, positions: Sequence[int]) -> "Batch":
         columns = [[column[position] for position in positions] for column in self.columns]
-        return Batch(self.program, self.numbers, columns)
+        ordinals = [self.ordinals[position] for position in positions] if self.ordinals else ()
+        return Batch(self.program, self.numbers, columns, self.state_dtype, ordinals)
 
 
 class Row(NamedTuple):
@@ -52,18 +55,6 @@ class Job(Protocol):
 
     def run(self, global_squares: Tensor | None) -> None:
         """Update the rows and count the step, given the sum of all jobs' `global_squares`."""
-
-
-def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that a parameter is updated in and that its state is kept in."""
-    return _WIDENED.get(dtype, dtype)
-
-
-_WIDENED = {
-    torch.float16: torch.float32,
-    torch.bfloat16: torch.float32,
-    torch.complex32: torch.complex64,
-}
 
 
 @cache

@@ -37,6 +37,18 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[], Tensor]]] = {
     "gpt2": (models.Transformer, _tokens),
 }
 
+_LOOSE = 1e9  # clipping costs the same, and leaves the shared gradients as they are
+
+
+def _clipped_adamw(params: list[Tensor], lr: float) -> Optimizer:
+    def clip(*_: object) -> None:
+        nn.utils.clip_grad_norm_(params, _LOOSE, foreach=True)
+
+    optimizer = AdamW(params, lr, fused=True)
+    optimizer.register_step_pre_hook(clip)
+    return optimizer
+
+
 _sgd = partial(SGD, momentum=0.9)
 FAMILIES: tuple[dict[str, Factory], ...] = (
     {
@@ -45,6 +57,10 @@ FAMILIES: tuple[dict[str, Factory], ...] = (
         "AdamW default": AdamW,
         "AdamW foreach": partial(AdamW, foreach=True),
         "AdamW fused": partial(AdamW, fused=True),
+        "AdamWT bfloat16": partial(AdamWT, state_dtype=torch.bfloat16),
+        "AdamWT int8": partial(AdamWT, state_dtype=torch.int8),
+        "AdamWT bfloat16 clip": partial(AdamWT, state_dtype=torch.bfloat16, max_grad_norm=_LOOSE),
+        "AdamW fused clip": _clipped_adamw,
     },
     {
         "Acutum": Acutum,
@@ -61,6 +77,9 @@ RATIOS = (
     ("AdamWT", "AdamW fused"),
     ("AdamWT", "AdamW default"),
     ("AdamWT portable", "AdamW foreach"),
+    ("AdamWT bfloat16", "AdamW fused"),
+    ("AdamWT int8", "AdamW fused"),
+    ("AdamWT bfloat16 clip", "AdamW fused clip"),
     ("Acutum", "SGD fused"),
     ("Acutum global", "SGD fused"),
     ("Acutum decay", "SGD fused decay"),

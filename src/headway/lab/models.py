@@ -16,7 +16,7 @@ def mlp(*widths: int, dropout: float = 0.0) -> nn.Module:
             nn.ReLU(),
             *([nn.Dropout(dropout)] if dropout else []),
         ]
-    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
 
 
 def small_cnn() -> nn.Module:

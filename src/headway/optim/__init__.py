@@ -2,6 +2,7 @@
 
 from headway.optim.acutum import Acutum
 from headway.optim.adamt import AdamT, AdamWT
+from headway.optim.backward import StepInBackward
 from headway.optim.base import RuleOptimizer
 from headway.optim.baselines import AdaBound, Padam
 from headway.optim.projection import Ball, Box
@@ -19,4 +20,5 @@ __all__ = [
     "Padam",
     "RMSpropT",
     "RuleOptimizer",
+    "StepInBackward",
 ]

@@ -1,9 +1,8 @@
 """The optimizer that every rule shares."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, ClassVar, Literal, TypedDict, overload
 
 import torch
@@ -11,12 +10,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from headway.engines import planning
-from headway.engines.forking import call_fork_safely
-from headway.engines.work import Batch, Row
+from headway.engines.storage import STATE_DTYPES
 from headway.optim import checkpoint
-from headway.optim.naming import Group, name_of
-from headway.optim.projection import Ball, Box, Projection, apply_function
-from headway.optim.state import MisfitError, inspect_row, new_state
+from headway.optim.naming import Group
+from headway.optim.projection import Ball, Box, Projection
+from headway.optim.step import Step, run_eagerly
 from headway.rules.rule import Rule
 from headway.rules.settings import Choice
 
@@ -29,6 +27,8 @@ class Options(TypedDict, total=False):
     maximize: bool
     projection: Projection | None
     engine: Engine
+    state_dtype: torch.dtype | None
+    max_grad_norm: float | None
     foreach: bool | None
     fused: bool | None
     capturable: bool
@@ -58,6 +58,10 @@ class RuleOptimizer(torch.optim.Optimizer):
             and changes them in place or returns their new values. Applied after each step.
         engine: "numba" (fused, CPU), "torch" (portable), or "auto" for the best that can take
             each tensor. A named engine runs or raises.
+        state_dtype: torch.float32, torch.bfloat16 or torch.int8. By default, bfloat16 for 16-bit
+            parameters. Float64 and complex parameters always keep state in their own dtype.
+        max_grad_norm: Scale the gradients as `clip_grad_norm_` would, without writing to them.
+            `grad_norm` then holds the last step's norm from before clipping.
         foreach, fused, capturable: Torch's, accepted so that a swapped line still runs. They
             have no effect.
     """
@@ -72,19 +76,24 @@ class RuleOptimizer(torch.optim.Optimizer):
         maximize: bool = False,
         projection: Projection | None = None,
         engine: Engine = "auto",
+        state_dtype: torch.dtype | None = None,
+        max_grad_norm: float | None = None,
         foreach: bool | None = None,
         fused: bool | None = None,
         capturable: bool = False,
     ) -> None:
-        torchs = {
+        shared = {
             "maximize": maximize,
+            "max_grad_norm": max_grad_norm,
             "foreach": foreach,
             "fused": fused,
             "capturable": capturable,
         }
-        defaults = settings | torchs | checkpoint.stamp(self.rule)
+        defaults = settings | shared | checkpoint.stamp(self.rule)
         self._check_settings(defaults)
-        self.engine, self.projection = engine, projection
+        self.engine, self.projection, self.state_dtype = engine, projection, state_dtype
+        self.grad_norm: Tensor | None = None
+        self.stepped_early: set[Tensor] = set()  # by `StepInBackward`, since the last `step`
         self._check_options()
         super().__init__(params, defaults)
 
@@ -101,7 +110,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         """
         uses = defaultdict(list)
         for group in self.param_groups:
-            for param in _distinct(group["params"]):
+            for param in dict.fromkeys(group["params"]):
                 related = param, param.grad, *self.state.get(param, {}).values()
                 tensors = [item for item in related if isinstance(item, Tensor)]
                 uses[planning.choose(tensors, self.engine)].append(param)
@@ -122,14 +131,15 @@ class RuleOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        _run_eagerly(self._update)
+        self._check_options()
+        run_eagerly(Step(self).update_all)
         return loss
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, or raise ValueError if one of its settings is out of range."""
         if isinstance(param_group, dict):  # anything else gets torch's error
             self._check_settings(self.defaults | param_group)
-            for name in ("engine", "projection"):
+            for name in ("engine", "projection", "state_dtype"):
                 if name in param_group:
                     raise ValueError(f"{name} belongs to the whole optimizer, not to a group")
         super().add_param_group(param_group)
@@ -142,7 +152,9 @@ class RuleOptimizer(torch.optim.Optimizer):
         # Torch would cast the state and check no shapes, so it gets the groups alone. Going
         # through hooks puts this after the user's pre-hooks and before their post-hooks.
         def take_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            state.update(checkpoint.read_state(saved, self.rule, self.param_groups))
+            state.update(
+                checkpoint.read_state(saved, self.rule, self.param_groups, self.state_dtype)
+            )
             return {**saved, "state": {}}
 
         with (
@@ -152,7 +164,11 @@ class RuleOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"engine": self.engine, "projection": self.projection}
+        kept = {
+            name: getattr(self, name)
+            for name in ("engine", "projection", "state_dtype", "grad_norm")
+        }
+        return super().__getstate__() | kept | {"stepped_early": set()}
 
     def _check_settings(self, settings: Group) -> None:
         # Steps take a number on an accelerator on trust, so as not to wait for it.
@@ -163,99 +179,17 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def _check_options(self) -> None:
         _ENGINE.read("engine", self.engine, [])
+        if (
+            _STATE_DTYPE.read("state_dtype", self.state_dtype, []) == torch.int8
+            and not self.rule.ratios
+        ):
+            raise ValueError(
+                f"state_dtype cannot be torch.int8 for {self.rule.name}, whose state has no "
+                "scale to be measured against; use torch.bfloat16"
+            )
         projection = self.projection
         if not (projection is None or isinstance(projection, Box | Ball) or callable(projection)):
             raise ValueError(f"projection must be a Box, a Ball or a function, got {projection!r}")
 
-    def _update(self) -> None:
-        self._check_options()
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("a step cannot be captured in a CUDA graph: it counts on the CPU")
-        fresh: dict[Tensor, dict[str, Tensor]] = {}
-        batches = [batch for group in self.param_groups if (batch := self._gather(group, fresh))]
-        if not batches:
-            return
-        update = planning.plan(batches, self.engine, self._inspect)
-        project = self._plan_projection()
 
-        only_creates_state = bool(fresh) and self._is_state_probe(batches)
-        self.state.update(fresh)
-        for row in update.inspected:
-            self._adopt(row)
-        if not only_creates_state:
-            update.run()
-            project()
-
-    def _gather(self, group: Group, fresh: dict[Tensor, dict[str, Tensor]]) -> Batch:
-        """A group's parameters that have gradients. State that is new goes into `fresh`."""
-        program, numbers = self.rule.read(group)
-        params = _distinct(group["params"])
-        grads = [grad for param in params if (grad := param.grad) is not None]
-        if len(grads) < len(params):
-            params = [param for param in params if param.grad is not None]
-        states: list[Any] = list(map(self.state.get, params))
-        if not all(states):
-            for position, param in enumerate(params):
-                if not states[position]:
-                    try:
-                        states[position] = fresh[param] = new_state(param, program.slots)
-                    except MisfitError as misfit:
-                        raise self._refusal(param, misfit) from None
-        try:
-            *slots, steps = (
-                list(map(itemgetter(name), states)) for name in (*program.slots, "step")
-            )
-        except KeyError as error:
-            param = next(
-                p for p in params if error.args[0] not in fresh.get(p, self.state.get(p, {}))
-            )
-            problem = f"has state with no {error}; clear its state to start afresh"
-            raise self._refusal(param, problem) from None
-        return Batch(program, numbers, [list(params), *slots, grads, steps])
-
-    def _inspect(self, row: Row) -> None:
-        try:
-            inspect_row(row)
-        except MisfitError as misfit:
-            raise self._refusal(row.param, misfit) from None
-
-    def _refusal(self, param: Tensor, problem: object) -> RuntimeError:
-        return RuntimeError(f"{name_of(param, self.param_groups)} {problem}")
-
-    def _adopt(self, row: Row) -> None:
-        """Make the row's tensors, which may be converted copies, the parameter's state."""
-        state = self.state[row.param]
-        for name, column in zip(row.batch.program.columns, row.batch.columns, strict=True):
-            if name not in ("param", "grad"):
-                state[name] = column[row.position]
-
-    def _is_state_probe(self, batches: Sequence[Batch]) -> bool:
-        """Whether this is the step that torch.distributed.checkpoint takes to make state appear."""
-        return (
-            not any(self.state.values())
-            and all(group["lr"] == 0 for group in self.param_groups)
-            and not any(grad.any() for batch in batches for grad in batch.columns[-2])
-        )
-
-    def _plan_projection(self) -> Callable[[], None]:
-        if (projection := self.projection) is None:
-            return lambda: None
-        everything = [param for group in self.param_groups for param in group["params"]]
-        params = _distinct([p for p in everything if p.requires_grad or p.grad is not None])
-        if isinstance(projection, Box | Ball):
-            return planning.plan([projection.batch(params)], self.engine, self._inspect).run
-        return lambda: apply_function(projection, params)
-
-
-_ENGINE = Choice(planning.ENGINES)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run_eagerly(update: Callable[[], None]) -> None:
-    with torch.set_grad_enabled(False):
-        call_fork_safely(update)
-
-
-def _distinct(params: list[Tensor]) -> list[Tensor]:
-    """A parameter that is listed twice is updated once."""
-    return params if len(set(map(id, params))) == len(params) else list(dict.fromkeys(params))
+_ENGINE, _STATE_DTYPE = Choice(planning.ENGINES), Choice(STATE_DTYPES)

@@ -4,10 +4,13 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from headway.engines.storage import slot_dtypes
 from headway.optim.naming import Group, name_of
-from headway.optim.state import MisfitError, check_slot, copy_slot, step_count
+from headway.optim.state import MisfitError, copy_slot, fit_slots, step_count
+from headway.rules.program import Program
 from headway.rules.rule import Rule
 
 FORMAT = 1
@@ -19,7 +22,10 @@ def stamp(rule: Rule) -> dict[str, Any]:
 
 
 def read_state(
-    checkpoint: Mapping[str, Any], rule: Rule, groups: Sequence[Group]
+    checkpoint: Mapping[str, Any],
+    rule: Rule,
+    groups: Sequence[Group],
+    state_dtype: torch.dtype | None,
 ) -> dict[Tensor, dict[str, Any]]:
     """Each parameter's saved state, sharing nothing with `checkpoint`; ValueError on a mismatch."""
     saved_groups, saved_state = checkpoint.get("param_groups"), checkpoint.get("state")
@@ -33,12 +39,12 @@ def read_state(
 
     state, claimed = {}, set()
     for index, (saved, group) in enumerate(zip(saved_groups, groups, strict=True)):
-        slots = _check_group(saved, group, index, rule)
+        program = _check_group(saved, group, index, rule)
         claimed.update(saved["params"])
         for key, param in zip(saved["params"], group["params"], strict=True):
             try:
                 if values := saved_state.get(key):
-                    state[param] = _copy_state(values, param, slots)
+                    state[param] = _copy_state(values, param, program, state_dtype)
             except MisfitError as misfit:
                 raise ValueError(f"in the checkpoint, {name_of(param, groups)} {misfit}") from None
     if strays := [key for key, values in saved_state.items() if values and key not in claimed]:
@@ -46,8 +52,8 @@ def read_state(
     return state
 
 
-def _check_group(saved: Any, group: Group, index: int, rule: Rule) -> tuple[str, ...]:
-    """Return the slots that the saved settings call for."""
+def _check_group(saved: Any, group: Group, index: int, rule: Rule) -> Program:
+    """Return the program that the saved settings call for."""
     if not isinstance(saved, Mapping) or not isinstance(saved.get("params"), Sequence):
         raise ValueError(f"group {index} of the checkpoint has no list of 'params'")
     if "algorithm" not in saved:
@@ -66,22 +72,22 @@ def _check_group(saved: Any, group: Group, index: int, rule: Rule) -> tuple[str,
             f"but {len(group['params'])} in the optimizer"
         )
     try:
-        return rule.read(saved)[0].slots
+        return rule.read(saved)[0]
     except ValueError as error:
         raise ValueError(f"in group {index} of the checkpoint, {error}") from None
 
 
-def _copy_state(values: Any, param: Tensor, slots: tuple[str, ...]) -> dict[str, Any]:
-    for name in ("step", *slots):
+def _copy_state(
+    values: Any, param: Tensor, program: Program, state_dtype: torch.dtype | None
+) -> dict[str, Any]:
+    for name in ("step", *program.slots):
         if not isinstance(values, Mapping) or name not in values:
             raise MisfitError(f"has state with no {name!r}")
-    state = {}
-    for name, value in values.items():
-        if name == "step":
-            state[name] = step_count(value)
-        elif name in slots:
-            check_slot(name, value, param)
-            state[name] = copy_slot(value, param, value.dtype)
-        else:
-            state[name] = copy.deepcopy(value)
-    return state
+    saved = [values[name] for name in program.slots]
+    dtypes = slot_dtypes(program, param.dtype, state_dtype) if state_dtype else None
+    state = {"step": step_count(values["step"])}
+    for name, slot in zip(program.slots, fit_slots(saved, param, program, dtypes), strict=True):
+        state[name] = copy_slot(slot, param) if slot is values[name] else slot
+    return state | {
+        name: copy.deepcopy(value) for name, value in values.items() if name not in state
+    }

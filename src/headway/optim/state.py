@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from headway.engines.memory import extent
-from headway.engines.work import Row, compute_dtype, is_plain
+from headway.engines.portable.narrow import convert
+from headway.engines.storage import compute_dtype, slot_dtypes
+from headway.engines.work import Row, is_plain
+from headway.rules.program import Program
 
 _DTYPES = {torch.float32, torch.float64, torch.complex64, torch.complex128}
 _FORM = attrgetter("shape", "dtype", "device", "layout")
@@ -18,34 +21,61 @@ class MisfitError(Exception):
     """Finishes a sentence that starts with a parameter's name, which the catcher knows."""
 
 
-def new_state(param: Tensor, slots: Sequence[str]) -> dict[str, Tensor]:
+def new_state(
+    param: Tensor, program: Program, state_dtype: torch.dtype | None
+) -> dict[str, Tensor]:
     check_param(param)
+    dtypes = zip(program.slots, slot_dtypes(program, param.dtype, state_dtype), strict=True)
     with torch.inference_mode(False):
-        zeros = {name: _empty_slot(param, compute_dtype(param.dtype)).zero_() for name in slots}
+        zeros = {name: _empty_slot(param, dtype).zero_() for name, dtype in dtypes}
     return {"step": step_count(0), **zeros}
 
 
 def inspect_row(row: Row) -> None:
     """Refuse what cannot be stepped, and swap state that no longer fits for a converted copy."""
-    batch, position = row
-    param = row.param
+    (batch, position), program = row, row.batch.program
+    param, *slots = row.operands
     check_param(param)
-    dtype = compute_dtype(param.dtype)
-    form = param.shape, dtype, param.device, torch.strided
-    for name, column in zip(batch.program.columns[1:], batch.columns[1:], strict=True):
-        value = column[position]
-        if name == "step":
-            if not _is_step_count(value):
-                column[position] = step_count(value)
-            continue
-        fits = type(value) is Tensor and _FORM(value) == form and _is_backed(value)
-        if name == "grad":
-            if not fits:
-                _check_grad(value, param)
-        elif not (fits and _lies_like(value, param)):
-            check_slot(name, value, param)
-            if _FORM(value) != form or not _lies_like(value, param):
-                column[position] = copy_slot(value, param, dtype)
+    if not program.steps:
+        return
+    shape, device, grad = param.shape, param.device, slots.pop()
+    if not _is_ordinary(grad, (shape, param.dtype, device, torch.strided)):
+        _check_grad(grad, param)
+    if not _is_step_count(step := batch.columns[-1][position]):
+        batch.columns[-1][position] = step_count(step)
+    dtypes = slot_dtypes(program, param.dtype, batch.state_dtype)
+    if not all(
+        _is_ordinary(slot, (shape, dtype, device, torch.strided)) and _lies_like(slot, param)
+        for slot, dtype in zip(slots, dtypes, strict=True)
+    ):
+        for column, slot in zip(
+            batch.columns[1:], fit_slots(slots, param, program, dtypes), strict=False
+        ):
+            column[position] = slot
+
+
+def fit_slots(
+    slots: Sequence[Any], param: Tensor, program: Program, dtypes: tuple[torch.dtype, ...] | None
+) -> list[Tensor]:
+    """The slots on the parameter's device, in its order in memory, and in `dtypes` if given."""
+    for name, slot in zip(program.slots, slots, strict=True):
+        _check_slot(name, slot, param, name in program.ratios)
+    with torch.inference_mode(False), torch.no_grad():
+        fitted = [
+            slot
+            if slot.device == param.device and _lies_like(slot, param)
+            else copy_slot(slot, param)
+            for slot in slots
+        ]
+        old = tuple(slot.dtype for slot in fitted)
+        if dtypes is None or dtypes == old:
+            return fitted
+        if torch.int8 in old or torch.bfloat16 in dtypes:
+            narrow = tuple(
+                x if x in (torch.int8, torch.bfloat16) else torch.float32 for x in dtypes
+            )
+            fitted = convert(program, fitted, narrow)
+        return [slot.to(dtype) for slot, dtype in zip(fitted, dtypes, strict=True)]
 
 
 def check_param(param: Tensor) -> None:
@@ -58,25 +88,24 @@ def check_param(param: Tensor) -> None:
         raise MisfitError("was made in inference mode, so it cannot be updated; clone it first")
 
 
-def check_slot(name: str, value: Any, param: Tensor) -> None:
+def _check_slot(name: str, value: Any, param: Tensor, can_be_8_bit: bool) -> None:
     if not isinstance(value, Tensor):
         raise MisfitError(f"has a {type(value).__name__} as its {name!r}, not a tensor")
     _check_memory(f"has state {name!r} that is", value)
     if value.shape != param.shape:
         shapes = f"shape {tuple(param.shape)}, but its {name!r} has shape {tuple(value.shape)}"
         raise MisfitError(f"has {shapes}")
-    if value.is_complex() != param.is_complex() or not (
-        value.is_complex() or value.is_floating_point()
-    ):
+    is_real = value.is_floating_point() or (can_be_8_bit and value.dtype == torch.int8)
+    if not (value.is_complex() if param.is_complex() else is_real):
         raise MisfitError(f"has dtype {param.dtype}, but its {name!r} has dtype {value.dtype}")
     if value.is_meta and not param.is_meta:
         raise MisfitError(f"has state {name!r} on the meta device, which holds no values")
 
 
-def copy_slot(value: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:
+def copy_slot(value: Tensor, param: Tensor) -> Tensor:
     """A copy of `value` on the parameter's device and in its order in memory."""
     with torch.inference_mode(False), torch.no_grad():
-        return _empty_slot(param, dtype).copy_(value)
+        return _empty_slot(param, value.dtype).copy_(value)
 
 
 def step_count(value: Any) -> Tensor:
@@ -127,6 +156,10 @@ def _check_memory(subject: str, tensor: Tensor) -> None:
         raise MisfitError(f"{subject} sparse or nested, not an ordinary dense tensor")
     if is_plain(type(tensor)) and not _is_backed(tensor):
         raise MisfitError(f"{subject} larger than its storage, which was freed or resized")
+
+
+def _is_ordinary(value: Any, form: tuple[Any, ...]) -> bool:
+    return type(value) is Tensor and _FORM(value) == form and _is_backed(value)
 
 
 def _is_backed(tensor: Tensor) -> bool:

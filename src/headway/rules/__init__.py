@@ -2,7 +2,7 @@
 
 from headway.rules.decay import add_decay
 from headway.rules.holt import Holt
-from headway.rules.program import State
+from headway.rules.program import Ratio, State
 from headway.rules.rule import Rule
 from headway.rules.settings import FLAG, WEIGHT_DECAY, Choice, Number, Pair
 from headway.rules.symbols import Value, l2_norm, lerp, maximum, minimum, sqrt
@@ -14,6 +14,7 @@ __all__ = [
     "Holt",
     "Number",
     "Pair",
+    "Ratio",
     "Rule",
     "State",
     "Value",

@@ -3,7 +3,7 @@
 from functools import partial
 
 from headway.rules.decay import add_decay
-from headway.rules.holt import Holt
+from headway.rules.holt import Holt, ratios_of_mean, ratios_of_square
 from headway.rules.program import State
 from headway.rules.rule import Rule
 from headway.rules.settings import FLAG, FRACTION, NON_NEGATIVE, SMOOTHING, WEIGHT_DECAY, Pair
@@ -46,6 +46,7 @@ def adamt(
 ADAMT = Rule(
     "AdamT",
     adamt,
+    ratios_of_mean("exp_avg", "exp_avg_sq") | ratios_of_square("exp_avg_sq"),
     lr=NON_NEGATIVE,
     betas=Pair(SMOOTHING),
     gammas=Pair(SMOOTHING),
@@ -56,4 +57,4 @@ ADAMT = Rule(
     trend=FLAG,
     trend_floor=FLAG,
 )
-ADAMWT = Rule("AdamWT", partial(adamt, decoupled=True), **ADAMT.settings)
+ADAMWT = Rule("AdamWT", partial(adamt, decoupled=True), ADAMT.ratios, **ADAMT.settings)

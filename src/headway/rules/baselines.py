@@ -1,6 +1,7 @@
 """The two baselines of the Acutum paper that torch lacks, with Adam's bias corrections."""
 
 from headway.rules.decay import add_decay
+from headway.rules.holt import ratios_of_mean
 from headway.rules.program import State
 from headway.rules.rule import Rule
 from headway.rules.settings import NON_NEGATIVE, POSITIVE, SMOOTHING, WEIGHT_DECAY, Number, Pair
@@ -51,8 +52,15 @@ def adabound(
     return param - lr * (minimum(maximum(correction / (sqrt(v) + eps), lower), upper) * m)
 
 
+_RATIOS = ratios_of_mean("exp_avg", "exp_avg_sq")
 _ADAM = {"lr": NON_NEGATIVE, "eps": NON_NEGATIVE, "weight_decay": WEIGHT_DECAY}
-PADAM = Rule("Padam", padam, **_ADAM, betas=Pair(SMOOTHING), partial=Number("[0, 0.5]"))
+PADAM = Rule("Padam", padam, _RATIOS, **_ADAM, betas=Pair(SMOOTHING), partial=Number("[0, 0.5]"))
 ADABOUND = Rule(
-    "AdaBound", adabound, **_ADAM, betas=Pair(SMOOTHING), final_ratio=NON_NEGATIVE, gamma=POSITIVE
+    "AdaBound",
+    adabound,
+    _RATIOS,
+    **_ADAM,
+    betas=Pair(SMOOTHING),
+    final_ratio=NON_NEGATIVE,
+    gamma=POSITIVE,
 )

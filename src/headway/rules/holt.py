@@ -2,8 +2,18 @@
 
 from dataclasses import dataclass
 
-from headway.rules.program import State
-from headway.rules.symbols import Operand, Value, lerp, maximum
+from headway.rules.program import Ratio, State
+from headway.rules.symbols import Operand, Value, at_least, lerp
+
+
+def ratios_of_mean(name: str, base: str, root: bool = True) -> dict[str, Ratio]:
+    """8-bit forms for a smoothed gradient and its trend, beside a slot that holds its size."""
+    return {name: Ratio(base, -8, root), f"{name}_trend": Ratio(base, -11, root)}
+
+
+def ratios_of_square(name: str) -> dict[str, Ratio]:
+    """An 8-bit form for the trend of a smoothed square, which never exceeds about its level."""
+    return {f"{name}_trend": Ratio(name, -15)}
 
 
 @dataclass(frozen=True)
@@ -42,9 +52,9 @@ class Holt:
         trend = damped + (1 - beta) * (1 - gamma) * (x - forecast)
         level = lerp(forecast, x, 1 - beta)
         if floor:
-            trend = maximum(trend, (beta - 1) * level)
+            trend = at_least(trend, (beta - 1) * level)
         state[name], state[f"{name}_trend"] = level, trend
 
         trend_bias = (1 - gamma) * (1 - (gamma * phi) ** self.t) / (1 - gamma * phi)
         estimate = level + self.bias / trend_bias * trend
-        return maximum(estimate, 0.5 * level) if floor else estimate
+        return at_least(estimate, 0.5 * level) if floor else estimate

@@ -1,21 +1,34 @@
 """A traced rule: what engines run, without knowing which rule it came from."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from headway.rules.symbols import Value
 
 
-def _column(name: str) -> Value:
-    return Value("tensor", elementwise=True, name=name)
+def column(name: str, integer: bool = False) -> Value:
+    return Value("tensor", elementwise=True, name=name, integer=integer)
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Lets a slot be kept in 8 bits, measured against the slot `base`, or against its `root`.
+
+    Sizes up to 2^(exponent + 15) times that are kept to about 6%, down to a step of
+    2^(exponent − 3) times it near zero. Larger ones are clipped.
+    """
+
+    base: str
+    exponent: int
+    root: bool = False
 
 
 class State(dict[str, Value]):
     """A parameter's buffers, as a rule sees them. Reading a name declares a buffer of zeros."""
 
     def __missing__(self, name: str) -> Value:
-        return self.setdefault(name, _column(name))
+        return self.setdefault(name, column(name))
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +42,7 @@ class Program:
     outputs: tuple[Value, ...]  # one for the parameter, then one for each slot
     slots: tuple[str, ...] = ()
     steps: bool = False
+    ratios: Mapping[str, Ratio] = field(default_factory=dict)
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
@@ -50,7 +64,7 @@ class Program:
         return {
             index: self.columns.index(value.name)
             for index, value in enumerate(self.measured)
-            if value.op == "tensor" and value.name in self.slots
+            if value.op == "tensor" and value.name in self.slots and value.name not in self.ratios
         }
 
     @cached_property
@@ -67,17 +81,20 @@ class Program:
             raise TypeError("a rule's norm cannot depend on another norm")
 
 
-def trace_step(rule: Callable[[Value, Value, State, Value], Value]) -> Program:
+def trace_step(
+    rule: Callable[[Value, Value, State, Value], Value], ratios: Mapping[str, Ratio]
+) -> Program:
     """Record `rule(param, grad, state, t)`, which sets new state and returns the new parameter."""
     state = State()
-    param = rule(_column("param"), _column("grad"), state, Value("step"))
-    return Program((param, *state.values()), tuple(state), steps=True)
+    param = rule(column("param"), column("grad"), state, Value("step"))
+    usable = {name: ratio for name, ratio in ratios.items() if {name, ratio.base} <= set(state)}
+    return Program((param, *state.values()), tuple(state), True, usable)
 
 
 def trace_map(function: Callable[..., Value], count: int) -> Program:
     """Record `function(param, *numbers)`, which returns the new parameter."""
     numbers = (Value("number", index=index) for index in range(count))
-    return Program((function(_column("param"), *numbers),))
+    return Program((function(column("param"), *numbers),))
 
 
 def schedule(roots: Iterable[Value]) -> list[Value]:

@@ -4,25 +4,43 @@ from collections.abc import Callable, Hashable, Mapping
 from itertools import count
 from typing import Any
 
-from headway.rules.program import Program, State, trace_step
-from headway.rules.settings import FLAG, Setting
-from headway.rules.symbols import Value
+from headway.rules.program import Program, Ratio, State, trace_step
+from headway.rules.settings import FLAG, Number, Setting
+from headway.rules.symbols import Value, minimum
+
+_MAX_NORM = Number("(0, inf]", words=(None,))
 
 
 class Rule:
     """Pairs an update function with the kinds of its keyword arguments.
 
-    `name` is stored in checkpoints, so it must never change. Every rule also takes `maximize`.
+    `name` is stored in checkpoints, so it must never change. Every rule also takes `maximize`
+    and `max_grad_norm`. A rule with no `ratios` has no 8-bit form.
     """
 
-    def __init__(self, name: str, update: Callable[..., Value], **settings: Setting) -> None:
+    def __init__(
+        self,
+        name: str,
+        update: Callable[..., Value],
+        ratios: Mapping[str, Ratio] | None = None,
+        /,
+        **settings: Setting,
+    ) -> None:
         self.name = name
         self.update = update
-        self.settings: dict[str, Setting] = {**settings, "maximize": FLAG}
+        self.settings: dict[str, Setting] = {
+            **settings,
+            "maximize": FLAG,
+            "max_grad_norm": _MAX_NORM,
+        }
+        self.ratios = ratios or {}
         self._programs: dict[tuple[Hashable, ...], Program] = {}
 
     def read(self, values: Mapping[str, Any]) -> tuple[Program, list[Any]]:
-        """The program for these settings and the numbers it takes; ValueError for a bad one."""
+        """The program for these settings and the numbers it takes; ValueError for a bad one.
+
+        With `max_grad_norm`, the caller must add one more number: the norm of all gradients.
+        """
         numbers: list[Any] = []
         forms = tuple(
             [kind.read(name, values.get(name), numbers) for name, kind in self.settings.items()]
@@ -37,9 +55,11 @@ class Rule:
             name: kind.bind(form, symbols)
             for (name, kind), form in zip(self.settings.items(), forms, strict=True)
         }
-        maximize = arguments.pop("maximize")
+        maximize, max_norm = arguments.pop("maximize"), arguments.pop("max_grad_norm")
 
         def update(param: Value, grad: Value, state: State, t: Value) -> Value:
+            if max_norm is not None:  # as in torch.nn.utils.clip_grad_norm_
+                grad = grad * minimum(max_norm / (next(symbols) + 1e-6), 1.0)
             return self.update(param, -grad if maximize else grad, state, t, **arguments)
 
-        return trace_step(update)
+        return trace_step(update, self.ratios)

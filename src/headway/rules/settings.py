@@ -26,7 +26,9 @@ class Number:
     reaches the rule as None, so that it can leave a term out.
     """
 
-    def __init__(self, interval: str, words: tuple[str, ...] = (), skip_zero: bool = False) -> None:
+    def __init__(
+        self, interval: str, words: tuple[str | None, ...] = (), skip_zero: bool = False
+    ) -> None:
         self.interval, self.words, self.skip_zero = interval, words, skip_zero
         low, high = map(float, interval[1:-1].split(","))
         self._low = math.nextafter(low, math.inf) if interval[0] == "(" else low
@@ -35,7 +37,7 @@ class Number:
     def read(self, name: str, value: Any, numbers: list[Any]) -> Hashable:
         number = value
         if type(value) is not float:
-            if isinstance(value, str) and value in self.words:
+            if (value is None or isinstance(value, str)) and value in self.words:
                 return value
             if not getattr(value, "is_cpu", True) and value.numel() == 1:
                 numbers.append(value)  # reading it would wait for its device

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NoReturn
 
+_CLOCK = count()
 _COMMUTATIVE = {"add", "mul", "maximum", "minimum"}
 
 
@@ -24,7 +25,8 @@ class Value:
     name: str = ""  # of a "tensor" leaf's column, or a "norm"'s scope
     index: int = 0  # of a "number" leaf among the group's settings
     constant: float = 0.0
-    order: int = field(default_factory=count().__next__)
+    integer: bool = False  # 32 bits that wrap around, which only number formats use
+    order: int = field(default_factory=_CLOCK.__next__)
 
     def __add__(self, other: Operand) -> Value:
         return _record("add", self, other)
@@ -61,6 +63,25 @@ class Value:
     def __abs__(self) -> Value:
         return _record("abs", self)
 
+    def __and__(self, other: Operand) -> Value:
+        return _record("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return _record("or", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return _record("xor", self, other)
+
+    def __lshift__(self, count: int) -> Value:
+        return _record("shl", self, count)
+
+    def __rshift__(self, count: int) -> Value:
+        return _record("lshr", self, count)  # zeros come in from the left
+
+    def with_args(self, *args: Value) -> Value:
+        """The same operation on other arguments, recorded now."""
+        return replace(self, args=args, order=next(_CLOCK))
+
     def __bool__(self) -> NoReturn:
         raise TypeError("a rule cannot branch on a number: use a FLAG, or maximum and minimum")
 
@@ -83,6 +104,11 @@ def minimum(x: Operand, y: Operand) -> Value:
     return _record("minimum", x, y)
 
 
+def at_least(x: Value, floor: Operand) -> Value:
+    """A cheaper `maximum`, for a floor that is never NaN unless the element-wise `x` is."""
+    return _record("at_least", x, floor)
+
+
 def lerp(start: Value, end: Value, weight: Operand) -> Value:
     """`start + weight * (end - start)`, measured from the nearer end so that both are exact."""
     if not (start.elementwise and end.elementwise):
@@ -95,6 +121,19 @@ def l2_norm(x: Value, scope: str = "tensor") -> Value:
     return Value("norm", (x,), name=scope)
 
 
+def if_less(x: Value, limit: Operand, then: Operand, otherwise: Operand) -> Value:
+    """`then` where the element-wise `x` is below `limit`, which NaN is not; else `otherwise`."""
+    return _record("if_less", x, limit, then, otherwise)
+
+
+def as_bits(x: Value) -> Value:
+    return Value("as_bits", (x,), elementwise=True, integer=True)
+
+
+def as_float(bits: Value) -> Value:
+    return Value("as_float", (bits,), elementwise=True)
+
+
 def lift(x: Operand) -> Value:
     """`x` itself, or a constant that holds it."""
     return x if isinstance(x, Value) else Value("constant", constant=float(x))
@@ -104,7 +143,16 @@ def _record(op: str, *operands: Operand) -> Value:
     args = tuple(map(lift, operands))
     if op in _COMMUTATIVE and not args[0].elementwise:
         args = args[::-1]
-    return Value(op, args, elementwise=args[0].elementwise)
+    if args[0].integer:
+        args = tuple(
+            x if x.integer else replace(x, integer=True, constant=wrap_int32(x.constant))
+            for x in args
+        )
+    return Value(op, args, elementwise=args[0].elementwise, integer=args[0].integer)
+
+
+def wrap_int32(number: float) -> int:
+    return (int(number) + 2**31) % 2**32 - 2**31
 
 
 def _subtract(x: Value, y: Value) -> Value:

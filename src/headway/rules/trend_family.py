@@ -1,7 +1,7 @@
 """The AdamT paper's scheme in three more optimizers. It gives no formulas, so these are ours."""
 
 from headway.rules.decay import add_decay
-from headway.rules.holt import Holt
+from headway.rules.holt import Holt, ratios_of_mean, ratios_of_square
 from headway.rules.program import State
 from headway.rules.rule import Rule
 from headway.rules.settings import (
@@ -102,6 +102,7 @@ _SHARED = {
 RMSPROPT = Rule(
     "RMSpropT",
     rmspropt,
+    ratios_of_square("square_avg") | ratios_of_square("variance"),
     **_SHARED,
     alpha=SMOOTHING,
     momentum=Number("[0, inf)", skip_zero=True),
@@ -109,5 +110,20 @@ RMSPROPT = Rule(
     trend=FLAG,
     trend_floor=FLAG,
 )
-ADAMAXT = Rule("AdamaxT", adamaxt, **_SHARED, betas=Pair(SMOOTHING), trend=FLAG)
-ADADELTAT = Rule("AdadeltaT", adadeltat, **_SHARED, rho=SMOOTHING, trend=FLAG, trend_floor=FLAG)
+ADAMAXT = Rule(
+    "AdamaxT",
+    adamaxt,
+    ratios_of_mean("exp_avg", "exp_inf", root=False),
+    **_SHARED,
+    betas=Pair(SMOOTHING),
+    trend=FLAG,
+)
+ADADELTAT = Rule(
+    "AdadeltaT",
+    adadeltat,
+    ratios_of_square("square_avg") | ratios_of_square("acc_delta"),
+    **_SHARED,
+    rho=SMOOTHING,
+    trend=FLAG,
+    trend_floor=FLAG,
+)

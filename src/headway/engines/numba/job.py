@@ -1,8 +1,6 @@
 """Packs batches into the tables that the compiled code reads."""
 
 from collections.abc import Collection, Sequence
-from functools import cache
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,19 +8,22 @@ import torch
 from torch import Tensor
 
 from headway.engines.numba import carry
-from headway.engines.numba.kernel import Pass, compile_kernel
 from headway.engines.numba.launch import BLOCK, TASK_FIELDS, launch
-from headway.engines.numba.survey import ADDRESSES, CARRIED, WIDTH, survey
+from headway.engines.numba.survey import ADDRESSES, CARRIED, FIRST_ELEMENT, VARIANT, survey
+from headway.engines.numba.variants import HAS_FLOAT16, ROUNDED, Variants, variants_of
+from headway.engines.storage import first_element
 from headway.engines.work import Batch, Row, is_plain
-from headway.rules.program import Program
 
 
 class NumbaJob:
-    """Takes every row that is a set of flat float32 or float64 arrays, and lists the others."""
+    """Takes every row that is a set of flat arrays of the right dtypes, and lists the others."""
+
+    has_float16 = HAS_FLOAT16
 
     def __init__(self, batches: Sequence[Batch], without: Collection[Row] = ()) -> None:
         self._lines: dict[Batch, range] = {}
         self._tensors: list[Any] = []  # keeps all the memory alive until the job is done
+        self._variants: list[Variants] = []
         layout: list[int] = []
         lines = widest = norms = 0
         for batch in batches:
@@ -32,7 +33,8 @@ class NumbaJob:
             for column in params, *batch.columns[1:]:
                 self._tensors += column
             operands = len(batch.columns) - program.steps
-            layout += len(params), operands, program.steps
+            self._variants.append(variants := variants_of(program, batch.state_dtype))
+            layout += len(params), operands, program.steps, variants.address
             self._lines[batch] = range(lines, lines := lines + len(params))
             widest, norms = max(widest, operands), max(norms, len(program.norms))
         if odd := [kind for kind in set(map(type, self._tensors)) if not is_plain(kind)]:
@@ -42,15 +44,15 @@ class NumbaJob:
         self._squares = np.zeros((lines, norms))
         self._carrying = self._recall() if norms else []
         self.spans = np.zeros((2, lines * widest), np.int64)
-        taken, size, self._widths = survey(
+        taken, size, self._kinds = survey(
             id(self._tensors), np.array(layout, np.int64), self._table, self.spans
         )
         self._blocks = taken + size // BLOCK
         self.declined: list[Row] = []
         if taken < lines:
             rows = [Row(batch, position) for batch in batches for position in range(len(batch))]
-            self.declined = [rows[line] for line in np.flatnonzero(self._table[:, WIDTH] == 0)]
-            self._squares[self._table[:, WIDTH] == 0] = 0
+            self.declined = [rows[line] for line in np.flatnonzero(self._table[:, VARIANT] == 0)]
+            self._squares[self._table[:, VARIANT] == 0] = 0
 
     def global_squares(self) -> Tensor:
         self._launch(update=False)
@@ -70,7 +72,7 @@ class NumbaJob:
         torch.autograd.graph.increment_version(written)  # autograd cannot see raw writes
         self._launch(update=True)
         for line, slots in self._carrying:
-            if self._table[line, WIDTH]:
+            if self._table[line, VARIANT]:
                 for norm, slot in slots.items():
                     carry.remember(slot, float(self._squares[line, norm]))
 
@@ -97,13 +99,17 @@ class NumbaJob:
         ]
 
     def _launch(self, update: bool) -> None:
-        if not self._widths:
+        if not self._kinds:
             return
         lines = []
         numbers: list[float] = []
-        for batch in self._lines:
-            lines.append((len(numbers), *_describe(batch.program, self._widths)))
+        for (batch, rows), variants in zip(self._lines.items(), self._variants, strict=True):
+            variants.compile(self._kinds)
+            lines.append((len(numbers), batch.program.is_global))
             numbers += map(float, batch.numbers)
+            if batch.ordinals and (batch.state_dtype or self._kinds & ROUNDED):
+                starts = first_element(np.array(batch.ordinals))
+                self._table[rows.start : rows.stop, FIRST_ELEMENT] = starts
         launch(
             self._table,
             np.array(lines, np.int64),
@@ -114,18 +120,3 @@ class NumbaJob:
             update,
             torch.get_num_threads(),
         )
-
-
-@cache
-def _describe(program: Program, widths: int) -> tuple[int, ...]:
-    """A program's part of its line in `batches`, with kernels for just the widths in use."""
-    needed = {
-        Pass.MEASURE: program.norms,
-        Pass.MEASURE_UNCARRIED: program.carried,
-        Pass.UPDATE: True,
-    }
-    kernels = [
-        compile_kernel(program, width, kind).address if widths & width and needed[kind] else 0
-        for width, kind in product((4, 8), Pass)
-    ]
-    return program.is_global, *kernels

@@ -1,7 +1,7 @@
 """Generates the loop over elements from a program, as explicit vectors.
 
-Nothing is left to the compiler's choice: no fused multiply-add, no reordered sums. So a result
-depends neither on where a block starts nor on the width of the machine's registers.
+Sums are taken in a fixed order over a fixed number of lanes, so a result depends neither on where
+a block starts nor on the width of the machine's registers.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from enum import IntEnum
 from functools import cache, reduce
 from typing import Any
 
+import torch
 from llvmlite import ir
 from numba import cfunc, types
 from numba.core import cgutils
@@ -17,8 +18,17 @@ from numba.extending import intrinsic
 from headway.rules.program import Program, schedule
 from headway.rules.symbols import Value
 
-LANES = 16
+# Elements at a time. Rounding makes long chains of operations, which need more to overlap with.
+_LANES = {"int8": 64, "bfloat16": 32, "float16": 32}
 I32, I64, F32, F64 = ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
+_AHEAD = 256  # elements to prefetch, in those long loops
+_STORED = {
+    "float64": F64,
+    "float32": F32,
+    "float16": ir.HalfType(),
+    "bfloat16": ir.IntType(16),
+    "int8": ir.IntType(8),
+}
 
 # (addresses of the columns, numbers, t, begin, end, the row's squared norms, the block's sums)
 _SIGNATURE = types.int64(*[types.int64] * 7)
@@ -30,12 +40,15 @@ class Pass(IntEnum):
     UPDATE = 2  # write the new values, and sum the squares that are carried to the next step
 
 
+_KEPT: list[Any] = []  # every kernel, so that its address is valid for good
+
+
 @cache
-def compile_kernel(program: Program, width: int, kind: Pass) -> Any:
-    """The kernel for real numbers of `width` bytes. Its `address` is valid for good."""
+def compile_kernel(program: Program, formats: tuple[str, ...], kind: Pass) -> Any:
+    """`formats` names the dtype to compute in, and then each operand's."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        loop = _Loop(builder, program, F32 if width == 4 else F64, args[0])
+        loop = _Loop(builder, program, formats, args[0])
         if kind == Pass.UPDATE:
             summed = {index: program.outputs[column] for index, column in program.carried.items()}
             loop.emit(program.outputs, summed)
@@ -50,14 +63,16 @@ def compile_kernel(program: Program, width: int, kind: Pass) -> Any:
     def kernel(at: int, numbers: int, t: int, begin: int, end: int, norms: int, sums: int) -> Any:
         return body((at, numbers, t, begin, end, norms, sums))
 
+    _KEPT.append(kernel)
     return kernel
 
 
 class _Loop:
     """Emits a program's scalars in float64, then its element-wise part over [begin, end)."""
 
-    def __init__(self, builder: Any, program: Program, real: Any, args: Any) -> None:
-        self.builder, self.program, self.real = builder, program, real
+    def __init__(self, builder: Any, program: Program, formats: tuple[str, ...], args: Any) -> None:
+        self.builder, self.program, self.real = builder, program, _STORED[formats[0]]
+        self.formats = dict(zip(program.columns, formats[1:], strict=False))
         at, self.numbers, self.t, self.begin, self.end, self.squares, self.sums = (
             cgutils.unpack_tuple(builder, args)
         )
@@ -66,6 +81,7 @@ class _Loop:
             for index, name in enumerate(program.columns)
             if name != "step"
         }
+        self.first_element = builder.load(self._cell(at, I64, I64(-1)))  # see `survey`'s table
 
     def emit(self, stored: Sequence[Value], summed: Mapping[int, Value]) -> None:
         """Write `stored` to the first columns, and each `summed`'s sum of squares to its cell."""
@@ -75,21 +91,23 @@ class _Loop:
             if not value.elementwise:
                 scalars[value] = self._scalar(value, [scalars.get(arg) for arg in value.args])
 
-        tail = builder.sub(self.end, builder.urem(builder.sub(self.end, self.begin), I64(LANES)))
+        width = max(_LANES.get(name, 16) for name in self.formats.values())
+        tail = builder.sub(self.end, builder.urem(builder.sub(self.end, self.begin), I64(width)))
         terms: dict[int, list[Any]] = {index: [] for index in summed}
-        for lanes, start, stop in ((LANES, self.begin, tail), (1, tail, self.end)):
-            kind, wide = ir.VectorType(self.real, lanes), ir.VectorType(F64, lanes)
-            known = {value: self._spread(scalar, kind) for value, scalar in scalars.items()}
+        for lanes, start, stop in ((width, self.begin, tail), (1, tail, self.end)):
+            wide = ir.VectorType(F64, lanes)
+            known = {value: self._spread(scalar, lanes) for value, scalar in scalars.items()}
             totals = {index: cgutils.alloca_once_value(builder, wide(None)) for index in summed}
             with cgutils.for_range_slice(builder, start, stop, I64(lanes)) as (at, _):
+                if lanes > 16 and stored:
+                    self._prefetch(at, lanes)
                 for value in order:
-                    if value.op == "tensor":
-                        cell = self._cell(self.columns[value.name], self.real, at, kind)
-                        known[value] = builder.load(cell, align=1)
-                    elif value.elementwise:
+                    if value.elementwise and value.args:
                         known[value] = _apply(builder, value.op, [known[a] for a in value.args])
-                for column, value in zip(self.columns.values(), stored, strict=False):
-                    builder.store(known[value], self._cell(column, self.real, at, kind), align=1)
+                    elif value.elementwise:
+                        known[value] = self._input(value, at, lanes)
+                for name, value in zip(self.columns, stored, strict=False):
+                    self._store(name, at, known[value])
                 for index, total in totals.items():
                     x = builder.fpext(known[summed[index]], wide)
                     builder.store(builder.fadd(builder.load(total), builder.fmul(x, x)), total)
@@ -103,7 +121,7 @@ class _Loop:
     def _scalar(self, value: Value, args: list[Any]) -> Any:
         match value.op:
             case "constant":
-                return F64(value.constant)
+                return I32(value.constant) if value.integer else F64(value.constant)
             case "step":
                 return self.builder.sitofp(self.t, F64)
             case "number":
@@ -114,10 +132,46 @@ class _Loop:
                 return _apply(self.builder, "sqrt", [square])
         return _apply(self.builder, value.op, args)
 
-    def _spread(self, scalar: Any, kind: Any) -> Any:
-        narrow = self.builder.fptrunc(scalar, self.real)
-        first = self.builder.insert_element(kind(None), narrow, I32(0))
-        return self.builder.shuffle_vector(first, first, ir.VectorType(I32, kind.count)(None))
+    def _prefetch(self, at: Any, lanes: int) -> None:
+        """A long loop body keeps the processor from running ahead to its next loads by itself."""
+        builder = self.builder
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for name, column in self.columns.items():
+            element, size = _STORED[self.formats[name]], getattr(torch, self.formats[name]).itemsize
+            for lane in range(0, lanes, 64 // size):
+                cell = self._cell(
+                    column, element, builder.add(at, I64(_AHEAD + lane)), ir.IntType(8)
+                )
+                builder.call(prefetch, [cell, I32(0), I32(3), I32(1)])
+
+    def _input(self, value: Value, at: Any, lanes: int) -> Any:
+        builder, words = self.builder, ir.VectorType(I32, lanes)
+        if value.op == "tick":
+            return self._spread(builder.trunc(self.t, I32), lanes)
+        if value.op == "element":
+            first = builder.trunc(builder.add(self.first_element, at), I32)
+            return builder.add(self._spread(first, lanes), words(list(range(lanes))))
+        stored = _STORED[name := self.formats[value.name]]
+        cell = self._cell(self.columns[value.name], stored, at, ir.VectorType(stored, lanes))
+        x, real = builder.load(cell, align=1), ir.VectorType(self.real, lanes)
+        if name == "bfloat16":
+            return builder.bitcast(builder.shl(builder.zext(x, words), words(16)), real)
+        return builder.sext(x, words) if name == "int8" else builder.fpext(x, real)
+
+    def _store(self, column: str, at: Any, x: Any) -> None:
+        builder, element = self.builder, _STORED[name := self.formats[column]]
+        kind, words = ir.VectorType(element, x.type.count), ir.VectorType(I32, x.type.count)
+        if name == "bfloat16":
+            halves = builder.bitcast(x, ir.VectorType(element, 2 * kind.count))
+            x = builder.shuffle_vector(halves, halves, words(list(range(1, 2 * kind.count, 2))))
+        x = builder.trunc(x, kind) if x.type == words else builder.fptrunc(x, kind)
+        builder.store(x, self._cell(self.columns[column], element, at, kind), align=1)
+
+    def _spread(self, scalar: Any, lanes: int) -> Any:
+        narrow = scalar if scalar.type == I32 else self.builder.fptrunc(scalar, self.real)
+        first = self.builder.insert_element(ir.VectorType(narrow.type, lanes)(None), narrow, I32(0))
+        return self.builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None))
 
     def _cell(self, address: Any, element: Any, index: Any, kind: Any = None) -> Any:
         cell = self.builder.gep(self.builder.inttoptr(address, element.as_pointer()), [index])
@@ -128,8 +182,20 @@ def _apply(builder: Any, op: str, args: list[Any]) -> Any:
     """One word of the rules' vocabulary, on scalars or vectors."""
     x, kind = args[0], args[0].type
     match op:
+        case "as_bits" | "as_float":
+            return builder.bitcast(x, ir.VectorType(I32 if op == "as_bits" else F32, kind.count))
+        case "maximum" | "minimum" if getattr(kind, "element", None) == I32:
+            return builder.select(
+                builder.icmp_signed(">" if op == "maximum" else "<", *args), *args
+            )
+        case _ if getattr(kind, "element", None) == I32:
+            return getattr(builder, f"{op}_" if op in ("and", "or") else op)(*args)
+        case "if_less":
+            return builder.select(builder.fcmp_ordered("<", *args[:2]), *args[2:])
         case "add" | "sub" | "mul" | "div" | "neg":
-            return getattr(builder, f"f{op}")(*args)
+            return getattr(builder, f"f{op}")(*args, flags=["contract"])
+        case "at_least":
+            return builder.select(builder.fcmp_ordered("<", *args), args[1], x)
         case "reciprocal":
             return builder.fdiv(kind(1.0), x)
         case "maximum" | "minimum":
@@ -139,8 +205,8 @@ def _apply(builder: Any, op: str, args: list[Any]) -> Any:
             start, end, weight = args
             near = builder.fcmp_ordered("<", weight, kind(0.5))
             share = builder.select(near, weight, builder.fsub(weight, kind(1.0)))
-            offset = builder.fmul(share, builder.fsub(end, start))
-            return builder.fadd(builder.select(near, start, end), offset)
+            offset = _apply(builder, "mul", [share, _apply(builder, "sub", [end, start])])
+            return _apply(builder, "add", [builder.select(near, start, end), offset])
     is_vector = isinstance(kind, ir.VectorType)
     suffix = f"v{kind.count}{kind.element.intrinsic_name}" if is_vector else kind.intrinsic_name
     name = {"abs": "fabs", "sqrt": "sqrt", "pow": "pow"}[op]

@@ -24,7 +24,7 @@ from headway.engines.numba.survey import (
     COUNTER,
     OPTIONS,
     SIZE,
-    WIDTH,
+    VARIANT,
     Integers,
 )
 
@@ -34,9 +34,8 @@ BLOCK = 1 << 14  # elements
 GRAIN = 1 << 14  # fewer elements than this are not worth another thread
 WAVE = 1 << 17  # elements for each thread that stay in its cache between measuring and updating
 
-# A line of `batches`. From KERNELS on, it has each pass's kernel for 4 bytes, and then for 8.
-NUMBERS, IS_GLOBAL, KERNELS = range(3)
-_PASSES, _UPDATE = len(Pass), int(Pass.UPDATE)
+NUMBERS, IS_GLOBAL = range(2)  # a line of `batches`
+_UPDATE = int(Pass.UPDATE)
 # A line of `tasks`: one block of a row. OFFSET counts the elements in all the blocks before it.
 LINE, OFFSET, MEASURER, UPDATER, COLUMNS, SETTINGS, STEP, BEGIN, END, SQUARES, SUMS = range(11)
 TASK_FIELDS = 11
@@ -101,10 +100,10 @@ def launch(
     for line in range(len(table)):
         batch = table[line, BATCH]
         is_global = batches[batch, IS_GLOBAL]
-        if not table[line, WIDTH] or not (update or is_global):
+        if not table[line, VARIANT] or not (update or is_global):
             continue
-        kernels = KERNELS + _PASSES * (table[line, WIDTH] // 8)
-        measurer = 0 if update and is_global else batches[batch, kernels + table[line, CARRIED]]
+        kernels = integers(table[line, VARIANT])
+        measurer = 0 if update and is_global else kernels[table[line, CARRIED]]
         t = 0
         if table[line, COUNTER]:
             t = integers(table[line, COUNTER])[0] + 1
@@ -116,7 +115,7 @@ def launch(
             task[LINE] = line
             task[OFFSET] = offset
             task[MEASURER] = measurer
-            task[UPDATER] = batches[batch, kernels + _UPDATE]
+            task[UPDATER] = kernels[_UPDATE]
             task[COLUMNS] = table.ctypes.data + 8 * (line * table.shape[1] + ADDRESSES)
             task[SETTINGS] = numbers.ctypes.data + 8 * batches[batch, NUMBERS]
             task[STEP] = t

@@ -1,14 +1,18 @@
 """Runs the kernel on a row that the survey declined, through copies of the tensors at fault."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from headway.engines.numba.job import NumbaJob
-from headway.engines.work import Batch, compute_dtype
+from headway.engines.numba.variants import KINDS
+from headway.engines.storage import compute_dtype
+from headway.engines.work import Batch
 
 
 class StagedJob:
-    """One parameter that is strided, 16-bit or in shared memory, or whose gradient differs from it.
+    """One parameter that is strided or in shared memory, or whose gradient differs from it.
 
     The copies are made when the job runs, so only one parameter's exist at a time.
     """
@@ -29,7 +33,9 @@ class StagedJob:
 
     def _stage(self) -> tuple[NumbaJob, list[Tensor]]:
         program, (param,) = self._batch.program, self._batch.columns[0]
-        dtype = compute_dtype(param.dtype)
+        (grad,) = self._batch.columns[-2 if program.steps else 0]
+        dtype = param.dtype if (param.dtype, param.dtype) in KINDS else compute_dtype(param.dtype)
+        grad_dtype = dtype if grad.dtype == dtype else compute_dtype(dtype)
         strides = torch.empty_like(param, device="meta").stride()
 
         def fit(tensor: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:
@@ -41,10 +47,12 @@ class StagedJob:
                 return copy.copy_(tensor)
 
         staged = [
-            tensor if name == "step" else fit(tensor, dtype, strides)
+            tensor
+            if name == "step"
+            else fit(tensor, {"param": dtype, "grad": grad_dtype}.get(name, tensor.dtype), strides)
             for name, (tensor,) in zip(program.columns, self._batch.columns, strict=True)
         ]
-        job = NumbaJob([Batch(program, self._batch.numbers, [[tensor] for tensor in staged])])
+        job = NumbaJob([replace(self._batch, columns=[[tensor] for tensor in staged])])
         if job.declined:
             raise RuntimeError('the Numba engine cannot address this tensor; use engine="torch"')
         return job, staged

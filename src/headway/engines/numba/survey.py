@@ -8,20 +8,16 @@ from numba import njit
 
 from headway.engines.numba import libtorch as lib
 from headway.engines.numba.libtorch import HANDLE_OFFSET, LIST_ITEM, call, integers
+from headway.engines.numba.variants import COLUMNS, KIND_OF, PARTS
 
 Integers = npt.NDArray[np.int64]
 
-# A table has one line for each row. SIZE counts real numbers of WIDTH bytes, and a WIDTH of zero
-# means that the row was declined. The address of each of the row's columns starts at ADDRESSES.
-# CARRIED is the caller's to set: whether the last step left the norms of the row's slots.
-WIDTH, SIZE, BATCH, COUNTER, CARRIED, ADDRESSES = range(6)
+# A table has one line for each row. VARIANT is the address of its line in `variants`, or zero if
+# the row was declined. SIZE counts real numbers, and each column's address starts at ADDRESSES.
+# The caller sets CARRIED, for norms that the last step left, and FIRST_ELEMENT, for rounding.
+VARIANT, SIZE, BATCH, COUNTER, CARRIED, FIRST_ELEMENT, ADDRESSES = range(7)
 
 _STRIDED, _CPU = lib.constant("layout_strided"), lib.constant("device_type_cpu")
-_FORMATS = np.zeros((64, 2), np.int64)  # for each dtype's code: its real numbers' width and count
-_FORMATS[lib.constant("dtype_float32")] = 4, 1
-_FORMATS[lib.constant("dtype_float64")] = 8, 1
-_FORMATS[lib.constant("dtype_complex64")] = 4, 2
-_FORMATS[lib.constant("dtype_complex128")] = 8, 2
 _INT64 = lib.constant("dtype_int64")
 _NONE = id(None)
 
@@ -84,30 +80,31 @@ def _has_layout(tensor: int, dims: int, sizes: Any, strides: Any) -> bool:
 def survey(
     tensors: int, layout: Integers, table: Integers, spans: Integers
 ) -> tuple[int, int, int]:
-    """Fill a zeroed `table` and `spans`. Return the rows taken, their size and their widths or-ed.
+    """Fill a zeroed `table` and `spans`. Return the rows taken, their size, and their kinds' bits.
 
     `tensors` is the id of a list that holds each batch's columns in turn, with None for anything
-    that is not a plain tensor. `layout` has (rows, operands, whether it steps) for each batch.
+    that is not a plain tensor. `layout` has each batch's rows, operands, `steps` and variants.
     """
-    line = first = span = taken = size = widths = 0
-    for batch in range(len(layout) // 3):
-        rows, operands, steps = layout[3 * batch], layout[3 * batch + 1], layout[3 * batch + 2]
+    line = first = span = taken = size = kinds = 0
+    for batch in range(len(layout) // 4):
+        rows, operands, steps = layout[4 * batch], layout[4 * batch + 1], layout[4 * batch + 2]
         for position in range(first, first + rows):
             param = _handle(tensors, position)
-            dtype = lib.get_dtype(param) if param else -1
-            width = parts = 0
-            if 0 <= dtype < len(_FORMATS):
-                width, parts = _FORMATS[dtype, 0], _FORMATS[dtype, 1]
-            shape = lib.get_sizes(param) if width else -1
-            numel = 0
+            grad = _handle(tensors, position + (operands - 1) * rows) if steps else param
+            kind = KIND_OF[lib.get_dtype(param), lib.get_dtype(grad)] if param and grad else -1
+            shape = lib.get_sizes(param) if kind >= 0 else -1
             if shape > 0:
+                variant = layout[4 * batch + 3] + 8 * kind * (COLUMNS + 2 * operands)
+                formats = integers(variant + 8 * COLUMNS)
                 dims, numel = lib.get_dim(param), lib.get_numel(param)
                 sizes, strides = integers(shape), integers(lib.get_strides(param))
                 fits = _is_dense(dims, sizes, strides, numel)
                 for column in range(operands):
                     tensor, address = _handle(tensors, position + column * rows), -1
                     if tensor and _has_layout(tensor, dims, sizes, strides):
-                        address = _memory(tensor, dtype, width * parts, numel)
+                        address = _memory(
+                            tensor, formats[2 * column], formats[2 * column + 1], numel
+                        )
                     table[line, ADDRESSES + column] = address
                     fits &= address >= 0
                 if steps:
@@ -116,19 +113,18 @@ def survey(
                         address = _memory(counter, _INT64, 8 * steps, steps)
                     table[line, COUNTER] = address
                     fits &= address > 0 and integers(address)[0] >= 0
-                width *= fits
 
-            if shape > 0 and width:
-                table[line, WIDTH] = width
-                table[line, SIZE] = numel * parts
-                table[line, BATCH] = batch
-                for column in range(operands):
-                    spans[0, span] = table[line, ADDRESSES + column]
-                    spans[1, span] = spans[0, span] + numel * parts * width
-                    span += 1
-                taken += 1
-                size += numel * parts
-                widths |= width
+                if fits:
+                    table[line, VARIANT] = variant
+                    table[line, SIZE] = numel * integers(variant)[PARTS]
+                    table[line, BATCH] = batch
+                    for column in range(operands):
+                        spans[0, span] = table[line, ADDRESSES + column]
+                        spans[1, span] = spans[0, span] + numel * formats[2 * column + 1]
+                        span += 1
+                    taken += 1
+                    size += table[line, SIZE]
+                    kinds |= 1 << kind
             line += 1
         first += rows * (operands + steps)
-    return taken, size, widths
+    return taken, size, kinds

@@ -1,7 +1,7 @@
 """Runs the element-wise part of a program as in-place `torch._foreach` operations."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,6 +10,26 @@ from torch import Tensor
 
 from headway.rules.program import schedule
 from headway.rules.symbols import Value
+
+_INTEGER_OPS: dict[str, Callable[..., Tensor]] = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+    "xor": torch.bitwise_xor,
+    "shl": torch.bitwise_left_shift,
+    "lshr": lambda x, count: (x >> count).bitwise_and_((1 << 32 - count) - 1),
+    "as_bits": lambda x: x.view(torch.int32),
+}
+_BIT_OPS: dict[str, Callable[..., Tensor]] = {
+    "as_float": lambda x: x.view(torch.float32),
+    "if_less": lambda x, limit, then, otherwise: torch.where(x < limit, then, otherwise).to(
+        x.dtype
+    ),
+}
 
 
 class _Instruction(NamedTuple):
@@ -33,26 +53,36 @@ def evaluate(
     """
     known = dict(scalars)
     for result, op, args, alpha, in_place, last_uses in _lower(roots, writable):
-        if op == "tensor":
-            known[result] = columns[result.name]
+        if not args:
+            known[result] = columns[result.name or op]
             continue
         first, *rest = (known[arg] for arg in args)
-        keywords = {}
-        if alpha is not None and isinstance(known[alpha], float):
-            keywords["alpha"] = known[alpha]
-        elif alpha is not None:
-            rest = [torch._foreach_mul(rest[0], known[alpha])]
-        if op in ("mul", "add") and isinstance(rest[0], float) and first[0].is_cpu:
-            rest = [first[0].new_full((), rest[0])]  # torch would convert the float for each tensor
-        elif op != "mul":  # the one operation that takes a lone tensor on every device
-            rest = [[x] * len(first) if isinstance(x, Tensor) else x for x in rest]
-        if op in ("maximum", "minimum"):
-            op = "clamp_min" if op == "maximum" else "clamp_max"
-        out = getattr(torch, f"_foreach_{op}{'_' * in_place}")(first, *rest, **keywords)
+        if result.integer or op in _BIT_OPS:  # these have no foreach form
+            others = (x if isinstance(x, list | tuple) else [x] * len(first) for x in rest)
+            out = [
+                (_INTEGER_OPS if result.integer else _BIT_OPS)[op](*row)
+                for row in zip(first, *others, strict=True)
+            ]
+        else:
+            out = _apply(op, first, rest, None if alpha is None else known[alpha], in_place)
         known[result] = first if in_place else out
         for value in last_uses:
             del known[value]
     return [known[root] for root in roots]
+
+
+def _apply(op: str, first: Any, rest: list[Any], alpha: Any, in_place: bool) -> Any:
+    keywords = {}
+    if isinstance(alpha, float):
+        keywords["alpha"] = alpha
+    elif alpha is not None:
+        rest = [torch._foreach_mul(rest[0], alpha)]
+    if op in ("mul", "add") and isinstance(rest[0], float) and first[0].is_cpu:
+        rest = [first[0].new_full((), rest[0])]  # torch would convert the float for each tensor
+    elif op != "mul":  # the one operation that takes a lone tensor on every device
+        rest = [[x] * len(first) if isinstance(x, Tensor) else x for x in rest]
+    name = {"at_least": "clamp_min", "maximum": "clamp_min", "minimum": "clamp_max"}.get(op, op)
+    return getattr(torch, f"_foreach_{name}{'_' * in_place}")(first, *rest, **keywords)
 
 
 @cache
@@ -64,6 +94,7 @@ def _lower(roots: tuple[Value, ...], writable: tuple[str, ...]) -> list[_Instruc
     def is_scaled(value: Value) -> bool:
         return (
             value.op == "mul"
+            and not value.integer
             and value.elementwise
             and not value.args[1].elementwise
             and uses[value] == 1
@@ -78,10 +109,14 @@ def _lower(roots: tuple[Value, ...], writable: tuple[str, ...]) -> list[_Instruc
         operations[value] = args, alpha
 
     last_user = {arg: value for value, (args, _) in operations.items() for arg in args}
+    views = [value for value in values if value.op in ("as_bits", "as_float")]
+    viewed = {*views, *(view.args[0] for view in views)}  # each pair shares its memory
     instructions = []
     for value, (args, alpha) in operations.items():
         done = {a for a in args if a.elementwise and last_user[a] is value and a not in roots}
         free = {a for a in done if a.op != "tensor" or a.name in writable}
-        in_place = bool(args) and args[0] in free
+        in_place = (
+            bool(args) and args[0] in free - viewed and not (value.integer or value.op in _BIT_OPS)
+        )
         instructions.append(_Instruction(value, value.op, args, alpha, in_place, tuple(done)))
     return instructions

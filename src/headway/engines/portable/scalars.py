@@ -1,0 +1,69 @@
+"""Works out a program's scalars, without ever waiting for a device."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headway.engines.storage import compute_dtype
+from headway.rules.program import schedule
+from headway.rules.symbols import Value
+
+_FLOAT_OPS: dict[str, Callable[..., float]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "pow": math.pow,
+    "neg": operator.neg,
+    "abs": abs,
+    "sqrt": math.sqrt,
+    "reciprocal": lambda x: 1 / x,
+    "maximum": lambda x, y: x if x > y or math.isnan(x) else y,
+    "minimum": lambda x, y: x if x < y or math.isnan(x) else y,
+}
+
+
+def widest(like: Tensor) -> torch.dtype:
+    return torch.float32 if like.is_mps else torch.float64
+
+
+def scalars_of(
+    roots: tuple[Value, ...],
+    like: Tensor,
+    t: int = 0,
+    numbers: Sequence[Any] = (),
+    norms: Mapping[Value, Tensor] | None = None,
+) -> dict[Value, Any]:
+    """Numbers, or tensors to go with `like` where they depend on something on its device."""
+
+    def on_device(x: Tensor | float) -> Tensor:
+        if isinstance(x, Tensor):
+            return x.to(like.device, widest(like))
+        return torch.full((), x, dtype=widest(like), device=like.device)
+
+    known: dict[Value, Any] = dict(norms or {})
+    for value in _scalar_schedule(roots):
+        args = [known.get(arg) for arg in value.args]
+        if value.op == "constant":
+            known[value] = value.constant
+        elif value.op == "step":
+            known[value] = float(t)
+        elif value.op == "number":
+            number = numbers[value.index]
+            known[value] = number if isinstance(number, float) else on_device(number).reshape(())
+        elif all(isinstance(arg, float) for arg in args):
+            known[value] = _FLOAT_OPS[value.op](*args)
+        else:
+            known[value] = getattr(torch, value.op)(*(on_device(known[arg]) for arg in value.args))
+    real = compute_dtype(like.dtype).to_real()
+    return {value: x.to(real) if isinstance(x, Tensor) else x for value, x in known.items()}
+
+
+@cache
+def _scalar_schedule(roots: tuple[Value, ...]) -> list[Value]:
+    return [value for value in schedule(roots) if not value.elementwise and value.op != "norm"]

@@ -1,0 +1,150 @@
+"""One step: gather each group's tensors, check them all, and only then change anything."""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from headway.engines import planning
+from headway.engines.forking import call_fork_safely
+from headway.engines.work import Batch, Row
+from headway.optim.naming import name_of
+from headway.optim.projection import Ball, Box, apply_function
+from headway.optim.state import MisfitError, inspect_row, new_state
+
+if TYPE_CHECKING:
+    from headway.optim.base import RuleOptimizer
+
+_GROUP_ORDINALS = 1 << 20  # so that one group's rounding noise does not depend on another's length
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def run_eagerly(action: Callable[[], None]) -> None:
+    with torch.set_grad_enabled(False):
+        call_fork_safely(action)
+
+
+class Step:
+    def __init__(self, optimizer: "RuleOptimizer") -> None:
+        self._optimizer, self._groups = optimizer, optimizer.param_groups
+        self._fresh: dict[Tensor, dict[str, Tensor]] = {}  # state that the optimizer has yet to get
+        self._clipped: list[Batch] = []
+
+    def update_all(self) -> None:
+        optimizer = self._optimizer
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a step cannot be captured in a CUDA graph: it counts on the CPU")
+        batches = [
+            batch
+            for index, group in enumerate(self._groups)
+            if (batch := self._gather(index, 0, group["params"]))
+        ]
+        if not batches and not optimizer.stepped_early:
+            return
+        project = self._plan_projection()
+        is_first = bool(self._fresh) and not any(optimizer.state.values())
+        update = self._prepare(batches)
+        optimizer.stepped_early.clear()
+        if not (is_first and self._is_state_probe(batches)):
+            if self._clipped:
+                self._measure_gradients()
+            update.run()
+            project()
+
+    def update_one(self, index: int, position: int) -> None:
+        """Do one parameter's share of the step ahead of the rest."""
+        param = self._groups[index]["params"][position]
+        self._prepare([self._gather(index, position, [param])]).run()
+        self._optimizer.stepped_early.add(param)
+
+    def _gather(self, index: int, start: int, listed: list[Tensor]) -> Batch:
+        """Those with gradients among `listed`, which stand in group `index` from `start` on."""
+        optimizer, first = self._optimizer, _GROUP_ORDINALS * index + start
+        program, numbers = optimizer.rule.read(self._groups[index])
+        params = list(listed)
+        ordinals: Sequence[int] = range(first, first + len(listed))
+        grads = [grad for param in listed if (grad := param.grad) is not None]
+        if len(grads) < len(listed) or len(set(map(id, listed))) < len(listed):
+            places: dict[Tensor, int] = {}
+            for ordinal, param in enumerate(listed, first):
+                if param.grad is not None:
+                    places.setdefault(param, ordinal)  # one that is listed twice is updated once
+            params, ordinals = list(places), list(places.values())
+            grads = [grad for param in params if (grad := param.grad) is not None]
+
+        states: list[Any] = list(map(optimizer.state.get, params))
+        if not all(states):
+            for position, param in enumerate(params):
+                if not states[position]:
+                    try:
+                        self._fresh[param] = new_state(param, program, optimizer.state_dtype)
+                    except MisfitError as misfit:
+                        raise self._refusal(param, misfit) from None
+                    states[position] = self._fresh[param]
+        try:
+            *slots, steps = [list(map(itemgetter(key), states)) for key in (*program.slots, "step")]
+        except KeyError as error:
+            param = next(p for p, x in zip(params, states, strict=True) if error.args[0] not in x)
+            problem = f"has state with no {error}; clear its state to start afresh"
+            raise self._refusal(param, problem) from None
+
+        batch = Batch(
+            program, numbers, [params, *slots, grads, steps], optimizer.state_dtype, ordinals
+        )
+        if params and self._groups[index].get("max_grad_norm") is not None:
+            self._clipped.append(batch)
+        return batch
+
+    def _prepare(self, batches: list[Batch]) -> planning.Plan:
+        """Make the last checks, and only then take on new and converted state."""
+        if self._fresh:
+            self._check_norms_are_whole(batches)
+        update = planning.plan(batches, self._optimizer.engine, self._inspect)
+        self._optimizer.state.update(self._fresh)
+        for batch, position in update.inspected:
+            state = self._optimizer.state[batch.columns[0][position]]
+            for name, column in zip(batch.program.columns, batch.columns, strict=True):
+                if name not in ("param", "grad"):
+                    state[name] = column[position]
+        return update
+
+    def _check_norms_are_whole(self, batches: list[Batch]) -> None:
+        takes_norms = self._clipped or isinstance(self._optimizer.projection, Ball)
+        if takes_norms or any(batch.program.norms for batch in batches):
+            for param in self._fresh:
+                if getattr(param, "_fsdp_flattened", False):
+                    problem = "is one rank's slice under FSDP1, so its norm cannot be taken"
+                    raise self._refusal(param, problem)
+
+    def _inspect(self, row: Row) -> None:
+        try:
+            inspect_row(row)
+        except MisfitError as misfit:
+            raise self._refusal(row.param, misfit) from None
+
+    def _refusal(self, param: Tensor, problem: object) -> RuntimeError:
+        return RuntimeError(f"{name_of(param, self._groups)} {problem}")
+
+    def _is_state_probe(self, batches: Sequence[Batch]) -> bool:
+        """Whether a first step is the one that torch.distributed.checkpoint takes to get state."""
+        grads = (grad for batch in batches for grad in batch.columns[-2])
+        return all(group["lr"] == 0 for group in self._groups) and not any(g.any() for g in grads)
+
+    def _measure_gradients(self) -> None:
+        grads = [grad for batch in self._clipped for grad in batch.columns[-2]]
+        norm = self._optimizer.grad_norm = planning.total_norm(grads, self._optimizer.engine)
+        for batch in self._clipped:
+            batch.numbers.append(norm.item() if norm.is_cpu else norm)
+
+    def _plan_projection(self) -> Callable[[], None]:
+        if (projection := self._optimizer.projection) is None:
+            return lambda: None
+        everything = dict.fromkeys(param for group in self._groups for param in group["params"])
+        params = [param for param in everything if param.requires_grad or param.grad is not None]
+        if isinstance(projection, Box | Ball):
+            return planning.plan(
+                [projection.batch(params)], self._optimizer.engine, self._inspect
+            ).run
+        return lambda: apply_function(projection, params)

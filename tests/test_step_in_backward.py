@@ -1,0 +1,109 @@
+from contextlib import nullcontext
+
+import pytest
+import torch
+from helpers import assert_same, noise, parameters, run_python, snapshot
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import headway
+
+
+def tied_model(dtype=torch.float32):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.LayerNorm(6)).to(dtype)
+    model[2].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_it_equals_ordinary_steps(make, dtype):
+    def run(in_backward):
+        model, scope = tied_model(dtype), {"norm": "tensor"} if "norm" in make.settings else {}
+        optimizer = make(model.parameters(), projection=headway.Ball(3, "global"), **scope)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        paused = headway.StepInBackward(optimizer).paused if in_backward else nullcontext
+        for seed in range(4):
+            first, second = (x.to(dtype) for x in noise([(5, 6)] * 2, seed))
+            with paused():
+                model(first).tanh().sum().backward()
+            model[: 3 + seed % 2](second).tanh().sum().backward()  # the last layer, now and then
+            assert (model[0].weight.grad is None) == in_backward
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+        return snapshot(optimizer)
+
+    assert_same(run(True), run(False))
+
+
+def test_each_gradient_is_gone_before_the_next_arrives():
+    model, alive = nn.Sequential(*(nn.Linear(3, 3, bias=False) for _ in range(4))), []
+    headway.StepInBackward(headway.AdamT(model.parameters()))
+    for param in model.parameters():
+        param.register_hook(
+            lambda _: alive.append(sum(p.grad is not None for p in model.parameters()))
+        )
+    model(torch.ones(3)).sum().backward()
+    assert alive == [0] * 4
+
+
+def test_removing_it_restores_ordinary_steps():
+    model = tied_model()
+    headway.StepInBackward(optimizer := headway.AdamT(model.parameters())).remove()
+    model(torch.ones(6)).sum().backward()
+    assert not optimizer.state
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_second_gradient_in_one_step_is_refused(reentrant):
+    layer = nn.Linear(3, 3)
+    headway.StepInBackward(headway.AdamT(layer.parameters()))
+    x = torch.ones(3, requires_grad=True)
+    if reentrant:
+        x = checkpoint(layer, checkpoint(layer, x, use_reentrant=True), use_reentrant=True)
+    else:
+        layer(x).sum().backward()
+        x = layer(x)
+    with pytest.raises(RuntimeError, match="got a second gradient before step"):
+        x.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [({"norm": "global"}, "a global norm"), ({"max_grad_norm": 1.0}, "max_grad_norm")],
+)
+def test_what_needs_every_gradient_is_refused_then_or_later(settings, reason):
+    with pytest.raises(RuntimeError, match=f"cannot step in backward: {reason}"):
+        headway.StepInBackward(headway.Acutum(parameters(), **settings))
+    params = parameters()
+    headway.StepInBackward(optimizer := headway.Acutum(params))
+    optimizer.param_groups[0].update(settings)
+    with pytest.raises(RuntimeError, match=reason):
+        params[0].sum().backward()
+    assert_same(params, parameters())
+
+
+@pytest.mark.parametrize(
+    ("wrap", "reason"),
+    [
+        ("torch.amp.GradScaler('cpu')", "a GradScaler"),
+        ("torch.nn.parallel.DistributedDataParallel(model)", "DistributedDataParallel"),
+    ],
+)
+def test_scalers_and_ddp_are_refused_even_if_made_afterwards(wrap, reason):
+    output = run_python(f"""
+        import os, torch, headway
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        model = torch.nn.Linear(2, 2)
+        headway.StepInBackward(optimizer := headway.AdamT(model.parameters()))
+        wrapper = {wrap}
+        try:
+            model(torch.ones(2)).sum().backward()
+        except RuntimeError as error:
+            print(len(optimizer.state), error)
+    """)
+    assert output.startswith(f"0 cannot step in backward: {reason}")
