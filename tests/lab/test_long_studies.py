@@ -114,6 +114,25 @@ def test_a_ray_cluster_that_loses_a_node(tmp_path, unbroken):
     assert curves_in(out) == unbroken
 
 
+def test_a_loader_with_workers_of_its_own_gives_the_same_losses_in_workers(tmp_path):
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            return torch.randn(6), index % 3
+
+    loader = torch.utils.data.DataLoader(Noisy(), 8, num_workers=1, persistent_workers=True)
+    for count in 1, 2:
+        compare(
+            tmp_path / str(count),
+            workload={"train": loader, "loss": torch.nn.CrossEntropyLoss()},
+            trials=1,
+            workers=count,
+        )
+    assert curves_in(tmp_path / "1") == curves_in(tmp_path / "2")
+
+
 def test_a_long_run_resumes_from_its_middle(tmp_path, monkeypatch):
     calls, budget = [], [float("inf")]
 

@@ -48,7 +48,7 @@ def one_pass(data: Data, role: str, device: torch.device, is_first: bool = True)
     if isinstance(source, DataLoader):
         _reseed(source)
         if is_first:  # in this run: persistent workers have generators of their own
-            source._iterator = None
+            stop_workers(source)
     is_empty = True
     for batch in source:
         is_empty = False
@@ -62,6 +62,11 @@ def endless(data: Data, seed: int, device: torch.device) -> Iterator[Any]:
     for epoch in count(1):
         seed_everything(seed, epoch)
         yield from one_pass(data, "training", device, is_first=epoch == 1)
+
+
+def stop_workers(data: object) -> None:
+    if isinstance(data, DataLoader):
+        data._iterator = None
 
 
 def tensors_in(batch: Any) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Where runs happen: in this process, in local worker processes, or on a Ray cluster."""
 
+import multiprocessing
 import os
 import threading
 import time
@@ -14,6 +15,7 @@ import loky
 import torch
 
 from headway.lab import training
+from headway.lab.batches import stop_workers
 from headway.lab.errors import LabError
 from headway.lab.records import Run, RunSpec
 from headway.lab.training import Setup
@@ -70,8 +72,9 @@ def local_processes(setup: Setup, devices: Sequence[torch.device]) -> Iterator[R
     limits = dict.fromkeys(
         ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(setup.threads)
     )
+    method = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
     pools = [
-        loky.ProcessPoolExecutor(1, initializer=_follow, initargs=(os.getpid(),), env=limits)
+        loky.ProcessPoolExecutor(1, initializer=_follow, initargs=(os.getpid(), method), env=limits)
         for _ in devices
     ]
     unsent = dict.fromkeys(pools, payload)  # a process is sent the workload once
@@ -137,6 +140,8 @@ def ray_cluster(setup: Setup, device: torch.device, address: str) -> Iterator[Ru
 
 
 def _pack(setup: Setup) -> bytes:
+    for data in setup.workload.train, setup.workload.validation, setup.workload.test:
+        stop_workers(data)
     try:
         return bytes(cloudpickle.dumps(setup))
     except Exception as error:
@@ -153,8 +158,9 @@ def _work(study: str, payload: bytes | None, device: torch.device, spec: RunSpec
     return _workers[study].run(spec)
 
 
-def _follow(parent: int) -> None:
-    """Exit when the study's process does, even if it is killed."""
+def _follow(parent: int, start_method: str) -> None:
+    """Start DataLoader workers as the study's process would, and exit when it does."""
+    multiprocessing.set_start_method(start_method, force=True)
 
     def watch() -> None:
         while os.getppid() == parent:

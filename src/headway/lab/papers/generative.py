@@ -94,7 +94,9 @@ class _Windows:
 
 def _next_character_loss(model: nn.Module, tokens: Tensor) -> Tensor:
     tokens = tokens.long()
-    return functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+    return functional.cross_entropy(
+        model(tokens[:, :-1]).float().flatten(0, 1), tokens[:, 1:].flatten()
+    )
 
 
 def text(source: Source, budget: Budget) -> Workload:

@@ -136,8 +136,13 @@ class Theorem:
             slopes = np.polyfit(np.log(steps[late]), np.log(regret[:, late].clip(min=1e-9)).T, 1)[0]
             mean, margin = slopes.mean(), statistics.margin(slopes)
             verdict: Verdict = "unclear at this scale"
-            if abs(mean - _ROOT_T) > margin:
-                verdict = "holds" if mean < _ROOT_T else "does not hold"
+            # A steep stretch refutes nothing while the point is still on its way to the optimum.
+            losses = np.array([run.curves["validation/loss"] for run in analysis.finals(name)])
+            is_stuck = (losses[:, -1] >= losses[:, len(steps) // 2]).all()
+            if mean + margin < _ROOT_T:
+                verdict = "holds"
+            elif mean - margin > _ROOT_T and is_stuck:
+                verdict = "does not hold"
             end = analysis.standings[analysis.plan.optimizers.index(name)].metrics["mean x"]
             measured = f"{name}: exponent {mean:.2f} ± {margin:.2f}, mean x ends at {end:+.2f}"
             findings.append(Finding("Regret grows no faster than √T", part, measured, verdict))

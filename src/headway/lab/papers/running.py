@@ -79,7 +79,7 @@ class Replication:
                 contenders = self._contenders(
                     workload, store.folder / f"{part}-weight-decay", options
                 )
-                counts = {"trials": budget.trials, "seeds": budget.seeds}
+                counts: dict[str, Any] = {"trials": budget.trials, "seeds": budget.seeds}
                 result = compare(workload, contenders, out=store.folder / part, **counts, **options)
                 analyses[part] = result.analysis
             findings = [
