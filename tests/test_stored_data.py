@@ -1,0 +1,39 @@
+"""Checkpoints and studies written by released versions. These files must never be regenerated."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_same, train, twins
+
+import headway
+from headway import lab
+
+STORED = Path(__file__).parent / "stored"
+CHECKPOINTS = {
+    f"{path.parent.name} {label}": case
+    for path in STORED.glob("*/checkpoints.pt")
+    for label, case in torch.load(path, weights_only=True).items()
+}
+
+
+@pytest.mark.parametrize("label", CHECKPOINTS)
+def test_a_checkpoint_opens_whole_and_continues(label, engine):
+    case = CHECKPOINTS[label]
+    build = getattr(headway, case["optimizer"])
+    optimizer = build(twins(case["params"]), state_dtype=case["state_dtype"], engine=engine)
+    optimizer.load_state_dict(case["checkpoint"])
+    assert_same(optimizer.state_dict()["state"], case["checkpoint"]["state"])
+    torch.testing.assert_close(train(optimizer, 1, start=3), case["one step later"])
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(STORED.glob("*/study")), ids=lambda path: path.parent.name
+)
+def test_a_study_opens_whole(folder):
+    result, saved = lab.load(folder), json.loads((folder / "results.json").read_text())
+    assert [run.curves for run in result.runs] == [run["curves"] for run in saved["runs"]]
+    assert [x.scores for x in result.standings.values()] == [
+        x["scores"] for x in saved["standings"]
+    ]
