@@ -9,11 +9,11 @@ import pytest
 import torch
 import toy
 from helpers import run_python
+from studies import TOY, compare, curves_in
 
 from headway import lab
 from headway.lab import snapshots, workers
 from headway.lab.store import Store
-from studies import TOY, compare, curves_in
 
 pytestmark = pytest.mark.usefixtures("quick_reports")
 OPTIONS = [

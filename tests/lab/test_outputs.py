@@ -7,9 +7,9 @@ from html.parser import HTMLParser
 import pytest
 import torch
 from helpers import run_python
+from studies import TOY, compare
 
 from headway.lab import Contender, bench, built_in, cli
-from studies import TOY, compare
 
 
 class Page(HTMLParser):

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 import toy
+from studies import compare
 from torch import nn
 
 from headway.lab import Contender, LabError, Workload
 from headway.lab.batches import seed_everything
-from studies import compare
 
 pytestmark = pytest.mark.usefixtures("quick_reports")
 
