@@ -144,7 +144,7 @@ def test_forked_children_and_loader_workers(first_step):
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 def test_dtensors_with_uneven_and_empty_shards_equal_one_process(tmp_path):
     script = """
-        import sys, torch, headway
+        import os, sys, torch, headway
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
         rank, meeting = int(sys.argv[1]), f"file://{sys.argv[2]}"
         torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
@@ -166,8 +166,9 @@ def test_dtensors_with_uneven_and_empty_shards_equal_one_process(tmp_path):
                     optimizer.step()
             joined = [shard.full_tensor() for shard in shards]
             torch.testing.assert_close(joined, whole, rtol=1e-12, atol=1e-14)
-        torch.distributed.destroy_process_group()
-        print("equal")
+        torch.distributed.barrier()
+        print("equal", flush=True)
+        os._exit(0)  # Gloo's threads can abort an interpreter that is shutting down
     """
     loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     with ThreadPoolExecutor(2) as pool:

@@ -104,6 +104,7 @@ def test_scalers_and_ddp_are_refused_even_if_made_afterwards(wrap, reason):
         try:
             model(torch.ones(2)).sum().backward()
         except RuntimeError as error:
-            print(len(optimizer.state), error)
+            print(len(optimizer.state), error, flush=True)
+        os._exit(0)  # Gloo's threads can abort an interpreter that is shutting down
     """)
     assert output.startswith(f"0 cannot step in backward: {reason}")
