@@ -81,7 +81,7 @@ def _apply(op: str, first: Any, rest: list[Any], alpha: Any, in_place: bool) -> 
         rest = [first[0].new_full((), rest[0])]  # torch would convert the float for each tensor
     elif op != "mul":  # the one operation that takes a lone tensor on every device
         rest = [[x] * len(first) if isinstance(x, Tensor) else x for x in rest]
-    name = {"at_least": "clamp_min", "maximum": "clamp_min", "minimum": "clamp_max"}.get(op, op)
+    name = "maximum" if op == "at_least" else op
     return getattr(torch, f"_foreach_{name}{'_' * in_place}")(first, *rest, **keywords)
 
 

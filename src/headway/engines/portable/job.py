@@ -118,7 +118,7 @@ class PortableJob:
 
     def _flushed(self, chunk: Chunk, name: str, values: Sequence[Tensor]) -> Sequence[Tensor]:
         is_due = name != "param" and self._first.is_cpu and chunk.t % _FLUSH_EVERY == 0
-        if is_due and values[0].is_floating_point():
+        if is_due and values[0].is_floating_point() and is_plain(type(values[0])):
             return [x.hardshrink(torch.finfo(x.dtype).tiny) for x in values]
         return values
 
