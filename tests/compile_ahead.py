@@ -41,8 +41,8 @@ def build(program, numbers, label, capturable=False):
     form = Form(variants_of(program, state), pointers, capturable)
     kernels = kernels_of(form, KINDS.index((param, grad)))[1]
     real = "*fp64" if param == torch.float64 else "*fp32"
-    for name in ("prepare", "update", "measure", "total"):
-        for capability in (80, 90) if name in kernels else ():
+    for name in ["prepare", "update"] + ["measure", "total"] * bool(program.norms):
+        for capability in (80, 90):
             counts = instructions(kernels[name], real, capability)
             print(json.dumps([label, name, len(program.carried) * (not capturable), counts]))
 

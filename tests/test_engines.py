@@ -150,6 +150,31 @@ def test_the_rules_and_the_package_import_no_framework():
     assert not {"torch", "numba", "numpy"} & set(run_python(script).split())
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_powers_do_not_depend_on_the_thread_count(engine, dtype, set_threads):
+    class Power(RuleOptimizer):
+        rule = Rule("Power", lambda param, grad, state, t: abs(grad) ** 0.3)
+
+    results = []
+    for threads in (1, 2, 3):
+        set_threads(threads)
+        params = parameters([(70_000 + size,) for size in range(24)], dtype)
+        results.append(train(Power(params, {}, engine=engine), 1))
+    assert_same(results[1:], [results[0]] * 2)
+
+
+def test_a_rules_scalars_overflow_as_its_elements_do(engine):
+    def steep(param, grad, state, t, *, lr):
+        return minimum(1 / (t - 1), 2) * minimum(lr**-400, 3) * grad
+
+    class Steep(RuleOptimizer):
+        rule = Rule("Steep", steep, lr=NON_NEGATIVE)
+
+    (param,) = train(Steep(parameters([(5,)]), {"lr": 0.1}, engine=engine), 1)
+    assert_same(param.detach(), 6 * param.grad)
+
+
 def test_engines_run_a_rule_that_they_have_never_seen(engine):
     def odd(param, grad, state, t, *, lr):
         state["a"], state["b"] = state["b"] + grad, state["a"]  # each ends in the other's memory

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    Subject,
     assert_follows,
     assert_same,
     noise,
@@ -19,7 +20,6 @@ from helpers import (
 
 import headway
 from headway.engines.flat import carry
-from headway.engines.numba.job import NumbaJob
 
 
 def slots(optimizer, param):
@@ -313,11 +313,23 @@ def test_acutum_sees_any_change_to_a_large_momentum(change, norm):
     optimizer = headway.Acutum(params, norm=norm)
     train(optimizer, 2)
     buffers = [optimizer.state[p]["momentum_buffer"] for p in params]
-    assert None not in [carry.recall(buffer, NumbaJob) for buffer in buffers]
+    assert all(map(torch._C._is_cow_tensor, buffers))
     change(*buffers)
     reloaded = headway.Acutum(twins(params))
     reloaded.load_state_dict(optimizer.state_dict())
     assert_same(train(optimizer, 1, start=2), train(reloaded, 1, start=2))
+
+
+@pytest.mark.cpu
+def test_a_carried_norm_counts_once_when_its_row_needs_a_copy():
+    params = parameters([(1024, carry.SMALLEST // 1024), (9,)])
+    make = Subject("Acutum", {"norm": "global"}, "numba")
+    optimizer, paper = make(params), make.paper(params)
+    train(optimizer, 2, paper=paper)
+    params[0].grad = params[0].grad.T.contiguous().T
+    paper.step([to_numpy(p.grad) for p in params])
+    optimizer.step()
+    assert_follows(params, paper)
 
 
 @pytest.mark.parametrize("export", [torch.Tensor.numpy, np.from_dlpack, lambda m: m[:]])

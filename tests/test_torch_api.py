@@ -12,6 +12,10 @@ from helpers import (
     train,
     twins,
 )
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import headway
 from headway.engines.numba.kernel import compile_kernel
@@ -64,6 +68,49 @@ def test_closures_and_hooks(make):
         assert optimizer.step(closure) == start.square().sum()
     assert calls == ["before", "closure", "after"]
     assert param.norm() < start.norm()
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda optimizer, hook: optimizer.register_step_pre_hook(hook),
+        lambda optimizer, hook: optimizer.register_step_post_hook(hook),
+        lambda optimizer, hook: register_optimizer_step_pre_hook(hook),
+        lambda optimizer, hook: register_optimizer_step_post_hook(hook),
+    ],
+)
+def test_a_lone_hook_runs_while_it_is_registered(register):
+    optimizer, calls = headway.AdamT(parameters()), []
+    train(optimizer, 1)
+    with register(optimizer, lambda *_: calls.append(1)):
+        train(optimizer, 2)
+    train(optimizer, 1)
+    assert len(calls) == 2
+
+
+def test_the_profiler_sees_a_step():
+    optimizer = headway.AdamT(parameters())
+    with torch.profiler.profile(acc_events=True) as profile:
+        train(optimizer, 1)
+    assert "Optimizer.step#AdamT.step" in [event.name for event in profile.events()]
+
+
+@pytest.mark.parametrize("pair", [tuple, list])
+def test_groups_that_are_alike_step_as_they_would_apart(make, pair):
+    params, rates = parameters([(7, 5), (4, 3), (9,), (7, 5)]), [0.01, 0.02, 0.01, 0.01]
+    groups = [{"params": [p], "lr": lr} for p, lr in zip(params, rates, strict=True)]
+    own = {"norm": "tensor"} if make.name == "Acutum" else {}
+    papers = [make.paper([p], lr=lr, **own) for p, lr in zip(params, rates, strict=True)]
+    optimizer = make(groups, **own)
+    for group in optimizer.param_groups:
+        group["betas"] = pair(group.get("betas", ()))
+    for seed in range(4):
+        train(optimizer, 1, seed)
+        for param, paper in zip(params, papers, strict=True):
+            paper.step([to_numpy(param.grad)])
+        optimizer.param_groups[seed]["lr"] = papers[seed].settings["lr"] = 0.02
+    for param, paper in zip(params, papers, strict=True):
+        assert_follows([param], paper)
 
 
 @pytest.mark.parametrize("lr", [0.01, torch.tensor(0.01), torch.tensor([0.01])], ids=repr)

@@ -13,9 +13,13 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from headway.engines import planning, shards
+from headway.engines.chunks import pack
 from headway.engines.memory import dense_strides
 from headway.engines.newton_schulz import orthogonalize
+from headway.engines.planning import Plan, plan
+from headway.engines.shards.collectives import on_whole_tensors
+from headway.engines.shards.layout import shard_count
+from headway.engines.shards.wrappers import place
 from headway.engines.work import Batch
 from headway.rules.program import Stages
 
@@ -23,23 +27,40 @@ from headway.rules.program import Stages
 _CPU_WAVE, _ACCELERATOR_WAVE = 1 << 19, 1 << 26
 
 
-def run(batch: Batch, stages: Stages, engine: str) -> None:
-    """Step a batch that a plan has already checked."""
+def is_matrix(param: Tensor) -> bool:
+    """Whether it has several rows and columns, once all but its first dimension are joined."""
+    shape = param.shape
+    return len(shape) > 1 and 1 < shape[0] < shape.numel()
+
+
+def run(checked: Plan, engine: str) -> None:
+    """Run a plan, whose own jobs serve only if none of its programs orthogonalizes."""
+    others = [batch for batch in checked.batches if not batch.program.stages]
+    if len(others) == len(checked.batches):
+        checked.run()
+        return
+    plan(others, engine, inspect=False).run()
+    for batch in checked.batches:
+        if stages := batch.program.stages:
+            _run_stages(batch, stages, engine)
+
+
+def _run_stages(batch: Batch, stages: Stages, engine: str) -> None:
     whole = partial(orthogonalize, precision=stages.precision)
     for wave in _waves(batch):
         rows = batch.select(list(chain(*wave)))
         params, *slots, grads, steps = rows.columns
         with torch.inference_mode(False):
-            stacks = [_empty_stack(batch.columns[0][each[0]], len(each)) for each in wave]
+            stacks = [_empty_stack(batch.params[each[0]], len(each)) for each in wave]
             parts = [part for stack in stacks for part in stack.unbind()]
             spare_counts = list(torch._foreach_add(steps, 0))  # only the last stage may count
 
         before = replace(rows, program=stages.before, columns=[parts, *slots, grads, spare_counts])
-        planning.plan([before], engine).run()
+        plan([before], engine, inspect=False).run()
         for stack, positions in zip(stacks, wave, strict=True):
-            stack.copy_(shards.on_whole_tensors(whole, stack, batch.owners[positions[0]]))
+            stack.copy_(on_whole_tensors(whole, stack, batch.owners[positions[0]]))
         after = replace(rows, program=stages.after, columns=[params, parts, steps])
-        planning.plan([after], engine).run()
+        plan([after], engine, inspect=False).run()
 
 
 def _empty_stack(like: Tensor, count: int) -> Tensor:
@@ -51,18 +72,14 @@ def _waves(batch: Batch) -> Iterator[list[list[int]]]:
     """Each is a list of stacks, and each stack a list of positions in the batch."""
     alike = defaultdict(list)
     for position, x in enumerate(batch.owners):
-        alike[x.shape, x.stride(), x.dtype, x.device, type(x), shards.place(x)].append(position)
-    wave: list[list[int]] = []
-    load = 0.0
+        alike[x.shape, x.stride(), x.dtype, x.device, type(x), place(x)].append(position)
+    stacks, loads = [], []
     for positions in alike.values():
         first = batch.owners[positions[0]]
         share = first.numel() / (_CPU_WAVE if first.is_cpu else _ACCELERATOR_WAVE)
-        ranks = shards.count(first)
+        ranks = shard_count(first)
         count = max(1, int(1 / share)) * ranks
-        for stack in (positions[at : at + count] for at in range(0, len(positions), count)):
-            if wave and load + share * len(stack) / ranks > 1:
-                yield wave
-                wave, load = [], 0.0
-            wave.append(stack)
-            load += share * len(stack) / ranks
-    yield wave
+        for at in range(0, len(positions), count):
+            stacks.append(positions[at : at + count])
+            loads.append(share * len(stacks[-1]) / ranks)
+    return (stacks[wave] for wave in pack(loads, 1))

@@ -1,25 +1,29 @@
 """Where tensors lie in memory, and what to do when two lie in the same place."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from headway.engines.work import Row, is_plain
+from headway.engines.work import Batch, is_plain
 
 Spans = npt.NDArray[np.int64]  # [0] holds each first byte's address, and [1] each last's plus one
 
 
+def is_addressed(tensor: Tensor) -> bool:
+    """Whether it has memory to speak of."""
+    return is_plain(type(tensor)) and (tensor.is_cpu or tensor.is_cuda)
+
+
 def extent(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
-    if tensor.is_contiguous():
+    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
         return tensor.nbytes
-    reach = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return (reach + 1) * tensor.itemsize
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
 
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:
@@ -27,34 +31,40 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
 
 
-def spans_of(tensors: Iterable[Tensor]) -> Spans:
-    """Tensors with no address to speak of get an empty span at zero."""
-    starts, ends = [], []
-    for tensor in tensors:
-        addressed = is_plain(type(tensor)) and (tensor.is_cpu or tensor.is_cuda)
-        start = tensor.data_ptr() if addressed else 0
-        starts.append(start)
-        ends.append(start and start + extent(tensor))
-    return np.array([starts, ends], np.int64)
+def spans_of(alike: Sequence[Tensor]) -> Spans:
+    """For tensors of one class on one device. Those with no address get empty spans."""
+    if not is_addressed(alike[0]):
+        return np.zeros((2, len(alike)), np.int64)
+    spans = np.array([list(map(Tensor.data_ptr, alike)), list(map(extent, alike))], np.int64)
+    spans[1] += spans[0]
+    return spans
 
 
-def any_overlap(spans: Spans) -> bool:
-    """Whether any two spans meet. Sorts `spans` in place, since every step asks."""
+def any_overlap(parts: Sequence[Spans]) -> bool:
+    """Whether any two spans meet. A lone part is sorted in place, since every step asks."""
+    if not parts:
+        return False
+    spans = parts[0] if len(parts) == 1 else np.hstack(parts)
     spans.sort()
     return bool(np.count_nonzero(spans[0, 1:] < spans[1, :-1]))
 
 
-def untangle(rows: Sequence[Row]) -> set[Row]:
-    """Give state and gradients memory of their own; return the rows whose parameters have none."""
-    cells = [(row, column) for row in rows for column in range(len(row.operands))]
-    starts, ends = spans_of(tensor for row in rows for tensor in row.operands)
-    written = np.array([column <= len(row.batch.program.slots) for row, column in cells])
-    is_param = np.array([column == 0 for _, column in cells])
+def untangle(batches: Sequence[Batch]) -> set[int]:
+    """Give state and gradients memory of their own; return the lines whose parameters have none."""
+    cells = [
+        (batch, column, position)
+        for batch in batches
+        for column, position in product(range(len(batch.operands)), range(len(batch)))
+    ]
+    starts, ends = np.hstack([spans_of([x.columns[column][at]]) for x, column, at in cells])
+    is_written = np.array([column < len(batch.written) for batch, column, _ in cells])
+    is_param = np.array([column == 0 for _, column, _ in cells])
 
-    for cell in np.flatnonzero(_meets(starts, ends, written) & ~is_param):
-        (batch, position), column = cells[cell]
-        batch.columns[column][position] = batch.columns[column][position].clone()
-    return {cells[cell][0] for cell in np.flatnonzero(_meets(starts, ends, is_param) & is_param)}
+    for cell in np.flatnonzero(_meets(starts, ends, is_written) & ~is_param):
+        batch, column, position = cells[cell]
+        batch.mend(column, position, batch.columns[column][position].clone())
+    shared = (cells[cell] for cell in np.flatnonzero(_meets(starts, ends, is_param) & is_param))
+    return {batch.lines[position] for batch, _, position in shared}
 
 
 def _meets(starts: Spans, ends: Spans, others: npt.NDArray[np.bool_]) -> npt.NDArray[np.bool_]:

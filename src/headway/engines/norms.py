@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from functools import reduce
 from itertools import chain
+from operator import add
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from headway.engines import shards
+from headway.engines.shards.collectives import sum_over_ranks
 from headway.engines.storage import widest_dtype
 from headway.engines.work import Batch
 
@@ -15,20 +17,21 @@ from headway.engines.work import Batch
 class Squares:
     """A line for each row of a plan, and a column for each norm. Nothing here waits for a GPU."""
 
+    total: Tensor  # once it is pooled
+
     def __init__(self, batches: Sequence[Batch]) -> None:
         self._batches = batches
-        self.shape = sum(map(len, batches)), max(len(x.program.norms) for x in batches)
+        self.shape = sum(map(len, batches)), max([len(x.program.norms) for x in batches])
         self._copies: dict[torch.device, Tensor] = {}
-        self.pooled: Tensor | None = None
 
     def on(self, device: torch.device) -> Tensor:
         """Before `pool`, the table that jobs on `device` add to. After it, the table to use."""
         if device not in self._copies:
             dtype = widest_dtype(device)
             self._copies[device] = (
-                torch.zeros(self.shape, dtype=dtype, device=device)
-                if self.pooled is None
-                else self.pooled.to(device, dtype)
+                self.total.to(device, dtype)
+                if hasattr(self, "total")
+                else torch.zeros(self.shape, dtype=dtype, device=device)
             )
         return self._copies[device]
 
@@ -36,15 +39,13 @@ class Squares:
         """Sum each line over devices and ranks, then give every global line the sum of them all."""
         total = reduce(lambda total, part: total + part.to(total), self._copies.values())
         if any(batch.wrappers for batch in self._batches):
-            shards.sum_over_ranks(total, list(chain(*(x.owners for x in self._batches))))
-        spans = runs([x.lines for x in self._batches if x.program.is_global])
-        if spans == [slice(0, self.shape[0])]:
-            total.copy_(total.sum(dim=0))
-        elif spans:
-            everything = reduce(torch.add, (total[span].sum(dim=0) for span in spans))
+            sum_over_ranks(total, list(chain(*(x.owners for x in self._batches))))
+        table: Any = total.numpy() if total.is_cpu else total  # whose calls cost far less
+        if spans := runs([x.lines for x in self._batches if x.program.is_global]):
+            everything = reduce(add, [table[span].sum(0) for span in spans])
             for span in spans:
-                total[span] = everything
-        self.pooled, self._copies = total, {total.device: total}
+                table[span] = everything
+        self.total, self._copies = total, {total.device: total}
 
 
 def runs(groups: Sequence[Sequence[int]]) -> list[slice]:

@@ -1,19 +1,18 @@
 """Turns batches into jobs: checks every row, and hands it to its engine."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from headway.engines.choice import choose, fused_name, load
-from headway.engines.memory import any_overlap, spans_of, untangle
+from headway.engines import choice, fitting
+from headway.engines.memory import Spans, any_overlap, spans_of, untangle
 from headway.engines.norms import Squares
-from headway.engines.portable.job import PortableJob
-from headway.engines.work import Batch, Row
+from headway.engines.portable.job import portable_jobs
+from headway.engines.work import Batch
 from headway.rules.projections import TOTAL_NORM
 
 if TYPE_CHECKING:
@@ -36,7 +35,7 @@ class Plan:
 
     batches: Sequence[Batch]
     jobs: list[Job]
-    inspected: list[Row]  # rows whose state tensors may have been replaced by better-fitting ones
+    spans: list[Spans]  # of all the operands
 
     def run(self) -> None:
         must_pool = False
@@ -56,68 +55,71 @@ class Plan:
         return squares
 
 
-def plan(batches: Sequence[Batch], engine: str, inspect: Callable[[Row], object] = id) -> Plan:
-    """`inspect` sees each row that the native survey does not vouch for, to mend or refuse it."""
-    lines = 0
-    for batch in batches:
-        batch.lines = range(lines, lines := lines + len(batch))
-    rows = (Row(batch, position) for batch in batches for position in range(len(batch)))
-    fused = _fused_job(batches, engine) if lines else None
-    inspected = loose = fused.declined if fused else list(rows)
-    for row in loose:
-        inspect(row)
+def plan(batches: Sequence[Batch], engine: str, inspect: bool = True) -> Plan:
+    """Mend the batches' state where it no longer fits, or raise `MisfitError`.
 
-    spans = fused.spans if fused else spans_of(())
-    if loose:
-        spans = np.hstack([spans, spans_of(tensor for row in loose for tensor in row.operands)])
-    shared: set[Row] = set()
-    if any_overlap(spans):
-        inspected = list(rows) if fused else loose
-        shared = untangle(inspected)
-        fused = _fused_job(batches, engine, shared)
-        loose = fused.declined if fused else inspected
-
-    jobs: list[Job] = [fused] if fused else []
-    if loose:
-        jobs += _jobs_for(loose, engine, shared)
-    return Plan(batches, jobs, inspected)
+    Only rows that an earlier plan of the same step has seen can do without `inspect`.
+    """
+    planned = _assign(batches, engine, inspect)
+    if any_overlap(planned.spans):
+        return _assign(batches, engine, inspect=False, shared=untangle(batches))
+    return planned
 
 
 def gradient_norm(batches: Sequence[Batch], engine: str) -> Tensor:
     """The Euclidean norm of all the gradients in batches that a plan has already checked."""
     grads = [Batch(TOTAL_NORM, [], [x.columns[-2]], wrappers=x.wrappers) for x in batches]
-    pooled = plan(grads, engine).measure().pooled
-    assert pooled is not None
-    return pooled[0, 0].sqrt()
+    return _assign(grads, engine, inspect=False).measure().total[0, 0].sqrt()
 
 
-def _fused_job(
-    batches: Sequence[Batch], engine: str, without: Collection[Row] = ()
-) -> "FlatJob | None":
-    params = (param for batch in batches for param in batch.columns[0])
-    if engine == "torch" or (engine == "auto" and not any(param.is_cpu for param in params)):
-        return None
-    job = load(fused_name(engine))
-    return None if isinstance(job, str) else job(batches, without)
+def _assign(
+    batches: Sequence[Batch], engine: str, inspect: bool, shared: Collection[int] = ()
+) -> Plan:
+    """One fused job takes all the rows that it can vouch for. Python looks at the rest."""
+    lines = 0
+    for batch in batches:
+        batch.lines = range(lines, lines := lines + len(batch))
+    rest: Mapping[Batch, Sequence[int]]
+    if fused := _fused_job(batches, engine):
+        planned, rest = Plan(batches, [fused], [fused.spans]), fused.decline(shared)
+    else:
+        planned, rest = Plan(batches, [], []), {batch: range(len(batch)) for batch in batches}
+
+    for batch, positions in rest.items():
+        if inspect:
+            fitting.inspect(batch, positions)
+        for part in _alike(batch, positions, shared):
+            planned.jobs += _jobs_for(part, engine)
+            planned.spans += map(spans_of, part.operands)
+    return planned
 
 
-def _jobs_for(rows: Sequence[Row], engine: str, shared: set[Row]) -> list[Job]:
-    """Parameters in `shared` memory get a job each, so that they are updated in turn."""
+def _fused_job(batches: Sequence[Batch], engine: str) -> "FlatJob | None":
+    for batch in batches:
+        for param in batch.params:
+            if (name := choice.wanted(engine, param)) != "torch":
+                job = choice.load(name)
+                return None if isinstance(job, str) else job(batches)
+    return None
+
+
+def _alike(batch: Batch, positions: Sequence[int], shared: Collection[int]) -> Iterator[Batch]:
+    """Parameters in `shared` memory stand alone, so that they are updated in turn."""
+    kinds = list(zip(*(map(type, column) for column in batch.operands), strict=True))
     alike = defaultdict(list)
-    for row in rows:
-        param, (chosen, reason) = row.param, choose(row.operands, engine)
-        if chosen == "torch" and engine not in ("auto", "torch"):
-            raise RuntimeError(
-                f'engine="{engine}" cannot run this step: {reason}; use engine="auto"'
-            )
-        form = type(param), param.device, param.dtype, row if row in shared else None
-        alike[row.batch, chosen, form].append(row.position)
-    return [_job(batch.select(each), chosen) for (batch, chosen, _), each in alike.items()]
+    for position in positions:
+        param, line = batch.params[position], batch.lines[position]
+        alone = line if line in shared else None
+        alike[kinds[position], param.device, param.dtype, alone].append(position)
+    return map(batch.select, alike.values())
 
 
-def _job(batch: Batch, engine: str) -> Job:
-    if engine == "torch" or isinstance(fused := load(engine), str):
-        return PortableJob(batch)
-    from headway.engines.flat.staging import StagedJob
+def _jobs_for(batch: Batch, engine: str) -> Sequence[Job]:
+    name, reason = choice.choose(batch.params[0], [type(x[0]) for x in batch.operands], engine)
+    if name != "torch" and not isinstance(job := choice.load(name), str):
+        from headway.engines.flat.staging import StagedJob
 
-    return StagedJob(batch, fused)
+        return [StagedJob(batch, job)]
+    if engine not in ("auto", "torch"):
+        raise RuntimeError(f'engine="{engine}" cannot run this step: {reason}; use engine="auto"')
+    return portable_jobs(batch)

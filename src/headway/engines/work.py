@@ -1,16 +1,16 @@
 """What front ends hand to engines."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from headway.engines import shards
+from headway.engines.shards import layout, wrappers
 from headway.rules.program import Program
 
 _Item = TypeVar("_Item")
@@ -18,7 +18,10 @@ _Item = TypeVar("_Item")
 
 @dataclass(eq=False, slots=True)
 class Batch:
-    """Parameters that share a program and its numbers, as one list for each `program.columns`."""
+    """Parameters that share a program and its numbers, as one list for each `program.columns`.
+
+    A row is one parameter with its state and its gradient: one position in each of the lists.
+    """
 
     program: Program
     numbers: list[Any]  # floats, or one-element tensors on an accelerator
@@ -28,22 +31,42 @@ class Batch:
     capturable: bool = False  # whether the step counts are on the parameters' device
     wrappers: Sequence[Tensor] = ()  # the parameters, if the columns hold shards of DTensors
     lines: Sequence[int] = ()  # of the rows among all of a plan's, which numbers them
+    mended: list[tuple[int, int]] = field(default_factory=list)  # (column, position)
 
     def __len__(self) -> int:
         return len(self.columns[0])
+
+    @property
+    def params(self) -> list[Tensor]:
+        return self.columns[0]
 
     @property
     def owners(self) -> Sequence[Tensor]:
         """The parameters as the user knows them."""
         return self.wrappers or self.columns[0]
 
+    @property
+    def operands(self) -> list[list[Tensor]]:
+        """The columns that are shaped like the parameters: all but the step counts."""
+        return self.columns[:-1] if self.program.steps else self.columns
+
+    @property
+    def written(self) -> list[list[Tensor]]:
+        """The columns of the parameters and their slots."""
+        return self.columns[: len(self.program.outputs)]
+
+    def mend(self, column: int, position: int, tensor: Tensor) -> None:
+        """Use `tensor` in place of one that does not fit, and note that for its owner."""
+        self.columns[column][position] = tensor
+        self.mended.append((column, position))
+
     def to_shards(self) -> "Batch":
         """Put this rank's shards in place of any DTensors."""
-        if shards.any_sharded(params := self.columns[0]):
-            self.wrappers, written = params, len(self.program.outputs)
-            self.columns[:written] = map(shards.locals_of, self.columns[:written])
+        if wrappers.any_sharded(params := self.columns[0]):
+            self.wrappers = params
+            self.columns[: len(self.written)] = map(wrappers.locals_of, self.written)
             if self.program.steps:
-                self.columns[-2] = shards.local_grads(self.columns[-2], params)
+                self.columns[-2] = wrappers.local_grads(self.columns[-2], params)
         return self
 
     def select(self, positions: Sequence[int]) -> "Batch":
@@ -56,33 +79,13 @@ class Batch:
             ordinals=pick(self.ordinals),
             wrappers=pick(self.wrappers),
             lines=pick(self.lines),
+            mended=[],
         )
 
     def first_elements(self) -> npt.NDArray[np.int64]:
         """Where each row's elements start counting, for their rounding noise. It wraps at 2³²."""
         starts = np.array(self.ordinals, np.int64) * 0x9E3779B9
-        return (starts + (shards.offsets(self.wrappers) if self.wrappers else 0)) % 2**32
-
-
-class Row(NamedTuple):
-    """One parameter of a batch."""
-
-    batch: Batch
-    position: int
-
-    @property
-    def param(self) -> Tensor:
-        return self.batch.columns[0][self.position]
-
-    @property
-    def owner(self) -> Tensor:
-        return self.batch.owners[self.position]
-
-    @property
-    def operands(self) -> list[Tensor]:
-        """The parameter, its slots and its gradient: all that is shaped like the parameter."""
-        columns = self.batch.columns
-        return [c[self.position] for c in (columns[:-1] if self.batch.program.steps else columns)]
+        return (starts + (layout.offsets(self.wrappers) if self.wrappers else 0)) % 2**32
 
 
 @cache

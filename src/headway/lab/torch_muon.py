@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import AdamW, Muon, Optimizer
 from torch.optim.optimizer import ParamsT
 
-from headway.optim.muont import is_matrix
+from headway.engines.matrices import is_matrix
 
 
 class MuonWithAdamW(Optimizer):

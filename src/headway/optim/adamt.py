@@ -73,7 +73,7 @@ class AdamWT(AdamT):
     decay. The other arguments are `AdamT`'s.
     """
 
-    rule = ADAMWT
+    rule, has_decoupled_decay = ADAMWT, True
 
     def __init__(
         self,

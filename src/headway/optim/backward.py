@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from headway.optim.base import RuleOptimizer
 from headway.optim.naming import name_of
-from headway.optim.step import Step, run_eagerly
+from headway.optim.step import run_eagerly, update_one
 
 
 class StepInBackward:
@@ -83,7 +83,7 @@ class StepInBackward:
         if self._is_first:
             self._check_surroundings()
             self._is_first = False
-        run_eagerly(partial(Step(optimizer).update_one, index, position))
+        run_eagerly(partial(update_one, index=index, position=position), optimizer)
         param.grad = None
 
     def _check_optimizer(self) -> None:

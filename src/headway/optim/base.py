@@ -3,22 +3,23 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self, TypedDict, overload
+from typing import Any, ClassVar, Literal, Self, TypedDict, get_args, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from headway.engines import choice, shards
+from headway.engines.choice import Engine, choose
+from headway.engines.shards.wrappers import local
 from headway.engines.storage import STATE_DTYPES
-from headway.optim import checkpoint, partitions, switching
+from headway.optim import checkpoint, hooks, partitions, switching
 from headway.optim.naming import Group
 from headway.optim.projection import Ball, Box, Projection
-from headway.optim.step import Step, run_eagerly
+from headway.optim.step import run_eagerly, update_all
 from headway.rules.rule import Rule
 from headway.rules.settings import Choice
 
-Engine = Literal["auto", "torch", "numba", "triton"]
+_ENGINE, _STATE_DTYPE = Choice(get_args(Engine)), Choice(STATE_DTYPES)
 
 
 class Options(TypedDict, total=False):
@@ -70,7 +71,10 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     rule: ClassVar[Rule]
     counterpart: ClassVar[type[torch.optim.Optimizer] | None] = None  # for `from_torch`
+    has_decoupled_decay: ClassVar[bool] = False  # which its counterpart's must match
+    for_vectors: ClassVar[Group] = {}  # settings that spare them, if the rule orthogonalizes
     is_partitioned = False  # whether other ranks' optimizers hold the rest of the model
+    profile_hook_step = staticmethod(hooks.wrap_if_watched)
 
     def __init__(
         self,
@@ -96,7 +100,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             "capturable": capturable,
         }
         defaults = settings | shared | checkpoint.stamp(self.rule)
-        self._check_settings(defaults)
+        checkpoint.check_settings(self.rule, defaults)
         self.engine, self.projection, self.state_dtype = engine, projection, state_dtype
         self.grad_norm: Tensor | None = None
         self.stepped_early: set[Tensor] = set()  # by `StepInBackward`, since the last `step`
@@ -123,10 +127,6 @@ class RuleOptimizer(torch.optim.Optimizer):
         """The rule's settings, picked from a constructor's `locals()`."""
         return {name: arguments[name] for name in cls.rule.settings if name in arguments}
 
-    def exceptions(self, param: Tensor) -> tuple[tuple[str, Any], ...]:
-        """The settings that this parameter has in place of its group's, if that orthogonalizes."""
-        return ()
-
     def engines(self) -> list[EngineUse]:
         """Which engine updates which parameters as they are now, and why.
 
@@ -138,8 +138,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             for param in dict.fromkeys(group["params"]):
                 related = param, param.grad, *self.state.get(param, {}).values()
-                tensors = [shards.local(item) for item in related if isinstance(item, Tensor)]
-                uses[choice.choose(tensors, self.engine)].append(param)
+                kinds = [type(local(item)) for item in related if isinstance(item, Tensor)]
+                uses[choose(local(param), kinds, self.engine)].append(param)
         return [EngineUse(*choice, tuple(params)) for choice, params in uses.items()]
 
     @overload
@@ -157,13 +157,13 @@ class RuleOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        run_eagerly(self._update)
+        run_eagerly(RuleOptimizer._update, self)
         return loss
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, or raise ValueError if one of its settings is out of range."""
         if isinstance(param_group, dict):  # anything else gets torch's error
-            self._check_settings(self.defaults | param_group)
+            checkpoint.check_settings(self.rule, self.defaults | param_group)
             for name in ("engine", "projection", "state_dtype"):
                 # ZeroRedundancyOptimizer repeats the constructor's arguments in each group.
                 if param_group.pop(name, own := getattr(self, name)) != own:
@@ -207,21 +207,12 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def _update(self) -> None:
         self._check_options()
-        Step(self).update_all()
-
-    def _check_settings(self, settings: Group) -> None:
-        # Steps take a number on an accelerator on trust, so as not to wait for it.
-        on_cpu = {
-            k: v.cpu() for k, v in settings.items() if isinstance(v, Tensor) and k != "params"
-        }
-        self.rule.read(settings | on_cpu)
+        update_all(self)
 
     def _check_options(self) -> None:
         _ENGINE.read("engine", self.engine, [])
-        if (
-            _STATE_DTYPE.read("state_dtype", self.state_dtype, []) == torch.int8
-            and not self.rule.ratios
-        ):
+        _STATE_DTYPE.read("state_dtype", self.state_dtype, [])
+        if self.state_dtype == torch.int8 and not self.rule.ratios:
             raise ValueError(
                 f"state_dtype cannot be torch.int8 for {self.rule.name}, whose state has no "
                 "scale to be measured against; use torch.bfloat16"
@@ -229,6 +220,3 @@ class RuleOptimizer(torch.optim.Optimizer):
         projection = self.projection
         if not (projection is None or isinstance(projection, Box | Ball) or callable(projection)):
             raise ValueError(f"projection must be a Box, a Ball or a function, got {projection!r}")
-
-
-_ENGINE, _STATE_DTYPE = Choice(choice.ENGINES), Choice(STATE_DTYPES)

@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from headway.engines import shards
+from headway.engines.checks import MisfitError, check_slot
+from headway.engines.fitting import copy_slot, in_dtypes, step_count
+from headway.engines.matrices import is_matrix
+from headway.engines.shards.wrappers import local, local_like, wrap
 from headway.engines.storage import slot_dtypes
 from headway.optim.naming import Group, name_of
-from headway.optim.state import MisfitError, check_slot, copy_slot, fit_slots, step_count
 from headway.rules.program import Program
 from headway.rules.rule import Rule
+from headway.rules.settings import FLAG
 
 if TYPE_CHECKING:
     from headway.optim.base import RuleOptimizer
@@ -23,6 +26,13 @@ FORMAT = 1
 def stamp(rule: Rule) -> dict[str, Any]:
     """Kept in every group, since distributed checkpoints drop any other place for it."""
     return {"algorithm": rule.name, "format_version": FORMAT, "has_8_bit_state": False}
+
+
+def check_settings(rule: Rule, group: Mapping[str, Any]) -> None:
+    """Raise ValueError for a bad one, even on an accelerator, where steps take it on trust."""
+    FLAG.read("capturable", group.get("capturable", False), [])
+    values = {name: group.get(name) for name in rule.settings}
+    rule.read(values | {name: x.cpu() for name, x in values.items() if isinstance(x, Tensor)})
 
 
 def has_8_bit_state(group: Mapping[str, Any], state: Mapping[Any, Any]) -> bool:
@@ -52,14 +62,14 @@ def read_state(
     for index, (saved, group) in enumerate(zip(saved_groups, groups, strict=True)):
         _check_group(saved, group, index, rule)
         _check_nothing_was_cast(saved, saved_state)
-        programs: dict[Any, Program] = {}
+        for_matrices = rule.read(saved)[0]
+        for_vectors = rule.read({**saved, **optimizer.for_vectors})[0]
         claimed.update(saved["params"])
         for key, param in zip(saved["params"], group["params"], strict=True):
             try:
                 if values := saved_state.get(key):
-                    if (own := optimizer.exceptions(param)) not in programs:
-                        programs[own] = rule.read({**saved, **dict(own)})[0]
-                    state[param] = _copy_state(values, param, programs[own], optimizer.state_dtype)
+                    program = for_matrices if is_matrix(param) else for_vectors
+                    state[param] = _copy_state(values, param, program, optimizer.state_dtype)
             except MisfitError as misfit:
                 raise ValueError(f"in the checkpoint, {name_of(param, groups)} {misfit}") from None
     if strays := [key for key, values in saved_state.items() if values and key not in claimed]:
@@ -95,7 +105,7 @@ def _check_group(saved: Any, group: Group, index: int, rule: Rule) -> None:
             f"but {len(group['params'])} in the optimizer"
         )
     try:
-        rule.read(saved)
+        check_settings(rule, saved)
     except ValueError as error:
         raise ValueError(f"in group {index} of the checkpoint, {error}") from None
 
@@ -118,12 +128,11 @@ def _copy_state(
             raise MisfitError(f"has state with no {name!r}")
     for name in program.slots:
         check_slot(name, values[name], param, name in program.ratios)
-    shard, saved = shards.local(param), [shards.local_like(values[x], param) for x in program.slots]
-    dtypes = slot_dtypes(program, param.dtype, state_dtype) if state_dtype else None
     state = {"step": step_count(values["step"])}
-    fitted = fit_slots(saved, shard, program, dtypes)
-    for name, old, new in zip(program.slots, saved, fitted, strict=True):
-        state[name] = shards.wrap(copy_slot(new, shard) if new is old else new, param)
-    return state | {
-        name: copy.deepcopy(value) for name, value in values.items() if name not in state
-    }
+    slots: Sequence[Tensor] = [
+        copy_slot(local_like(values[name], param), local(param)) for name in program.slots
+    ]
+    if state_dtype:
+        slots = in_dtypes(slots, program, slot_dtypes(program, param.dtype, state_dtype))
+    state |= {name: wrap(slot, param) for name, slot in zip(program.slots, slots, strict=True)}
+    return state | {name: copy.deepcopy(x) for name, x in values.items() if name not in state}

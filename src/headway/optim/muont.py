@@ -1,7 +1,7 @@
 """Orthogonalised steps for a model's matrices, and AdamWT for the rest of it."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, Unpack
+from typing import Any, ClassVar, Literal, Unpack
 
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
@@ -9,12 +9,6 @@ from torch.optim.optimizer import ParamsT
 from headway.optim.base import Options, RuleOptimizer
 from headway.optim.naming import Group
 from headway.rules.muont import MUONT
-
-
-def is_matrix(param: Tensor) -> bool:
-    """Whether it has several rows and columns, once all but its first dimension are joined."""
-    shape = param.shape
-    return len(shape) > 1 and 1 < shape[0] < shape.numel()
 
 
 class MuonT(RuleOptimizer):
@@ -45,6 +39,7 @@ class MuonT(RuleOptimizer):
     """
 
     rule = MUONT
+    for_vectors: ClassVar[Group] = {"orthogonalize": False}
 
     def __init__(
         self,
@@ -63,9 +58,6 @@ class MuonT(RuleOptimizer):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(params, self.settings_among(locals()), **options)
-
-    def exceptions(self, param: Tensor) -> tuple[tuple[str, Any], ...]:
-        return () if is_matrix(param) else (("orthogonalize", False),)
 
 
 def muon_groups(model: nn.Module, exclude: Iterable[nn.Module | Tensor | str] = ()) -> list[Group]:

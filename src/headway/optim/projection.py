@@ -8,7 +8,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from headway.engines import planning
 from headway.engines.work import Batch
+from headway.optim.naming import Group
 from headway.rules.projections import BALL, BOX
 from headway.rules.settings import POSITIVE, SCOPE, Number
 
@@ -65,7 +67,20 @@ ProjectionFunction = Callable[[list[Tensor]], Sequence[Tensor] | None]
 Projection = Box | Ball | ProjectionFunction
 
 
-def apply_function(function: ProjectionFunction, params: list[Tensor]) -> None:
+def plan_projection(
+    projection: Projection | None, groups: Sequence[Group], engine: str
+) -> Callable[[], None]:
+    """Check the trainable parameters, and return what projects them."""
+    if projection is None:
+        return lambda: None
+    everything = dict.fromkeys(param for group in groups for param in group["params"])
+    params = [param for param in everything if param.requires_grad or param.grad is not None]
+    if isinstance(projection, Box | Ball):
+        return planning.plan([projection.batch(params)], engine).run
+    return lambda: _apply_function(projection, params)
+
+
+def _apply_function(function: ProjectionFunction, params: list[Tensor]) -> None:
     """Run a user's projection, which changes `params` in place or returns their new values."""
     results = function(list(params))
     if results is None:

@@ -21,7 +21,7 @@ def switch(kind: type[_Ours], old: Optimizer, overrides: dict[str, Any]) -> _Our
     groups = []
     for group in old.param_groups:
         is_decoupled = bool(group.get("decoupled_weight_decay"))
-        if group["weight_decay"] and is_decoupled != (kind.rule.name == "AdamWT"):
+        if group["weight_decay"] and is_decoupled != kind.has_decoupled_decay:
             better = "AdamWT" if is_decoupled else "AdamT"
             raise ValueError(f"{name} would apply this weight decay in another way; use {better}")
         if group.get("dampening") and "lr" not in overrides:

@@ -52,6 +52,7 @@ class Program:
     slots: tuple[str, ...] = ()
     steps: bool = False
     ratios: Mapping[str, Ratio] = field(default_factory=dict)
+    clips: bool = False  # whether it takes the norm of all gradients, after its settings' numbers
 
     @cached_property
     def columns(self) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """A rule: one function of (param, grad, state, t), and the settings that it takes."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -37,10 +38,7 @@ class Rule:
         self._programs: dict[tuple[Hashable, ...], Program] = {}
 
     def read(self, values: Mapping[str, Any]) -> tuple[Program, list[Any]]:
-        """The program for these settings and the numbers it takes; ValueError for a bad one.
-
-        With `max_grad_norm`, the caller must add one more number: the norm of all gradients.
-        """
+        """The program for these settings and the numbers it takes; ValueError for a bad one."""
         numbers: list[Any] = []
         forms = tuple(
             [kind.read(name, values.get(name), numbers) for name, kind in self.settings.items()]
@@ -62,4 +60,4 @@ class Rule:
                 grad = grad * minimum(max_norm / (next(symbols) + 1e-6), 1.0)
             return self.update(param, -grad if maximize else grad, state, t, **arguments)
 
-        return trace_step(update, self.ratios)
+        return replace(trace_step(update, self.ratios), clips=max_norm is not None)

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
 
+from headway.engines.chunks import chunk_size, pack
 from headway.engines.flat.job import FlatJob
 from headway.engines.flat.variants import KINDS
 from headway.engines.memory import dense_strides
 from headway.engines.norms import Squares
-from headway.engines.portable.chunks import ACCELERATOR_CHUNK, CPU_CHUNK
 from headway.engines.storage import compute_dtype
 from headway.engines.work import Batch
 
@@ -31,43 +32,34 @@ class StagedJob:
     def run(self, squares: Squares | None) -> None:
         for part in self._parts():
             self._job_for(staged := _staged(part)).run(squares)
-            for column in range(len(part.program.outputs)):
-                for original, copy in zip(
-                    part.columns[column], staged.columns[column], strict=True
-                ):
-                    if copy is not original:
-                        original.copy_(copy)
+            for original, copy in zip(chain(*part.written), chain(*staged.written), strict=True):
+                if copy is not original:
+                    original.copy_(copy)
 
     def _parts(self) -> Iterator[Batch]:
-        params = self._batch.columns[0]
-        limit, first, size = CPU_CHUNK if params[0].is_cpu else ACCELERATOR_CHUNK, 0, 0
-        for last, param in enumerate(params, 1):
-            if (size := size + param.numel()) >= limit or last == len(params):
-                yield self._batch.select(range(first, last))
-                first, size = last, 0
+        params = self._batch.params
+        for rows in pack(list(map(Tensor.numel, params)), chunk_size(params[0])):
+            yield self._batch.select(range(rows.start, rows.stop))
 
     def _job_for(self, batch: Batch) -> FlatJob:
-        if (job := self._job([batch])).declined:
+        if (job := self._job([batch])).decline():
             raise RuntimeError('a fused engine cannot address this tensor; use engine="torch"')
         return job
 
 
 def _staged(batch: Batch) -> Batch:
-    columns = [list(column) for column in batch.columns]
-    operands = columns[: len(columns) - batch.program.steps]
+    staged = replace(batch, columns=[list(column) for column in batch.columns])
     with torch.inference_mode(False), torch.no_grad():
-        for position, param in enumerate(batch.columns[0]):
-            dtype = (
-                param.dtype if (param.dtype, param.dtype) in KINDS else compute_dtype(param.dtype)
-            )
-            strides = dense_strides(param)
-            for name, column in zip(batch.program.columns, operands, strict=False):
+        for position, param in enumerate(batch.params):
+            is_kind, strides = (param.dtype, param.dtype) in KINDS, dense_strides(param)
+            dtype = param.dtype if is_kind else compute_dtype(param.dtype)
+            for name, column in zip(batch.program.columns, staged.operands, strict=False):
                 x = column[position]
                 wanted = dtype if name == "param" else x.dtype
                 if name == "grad" and x.dtype != dtype:
                     wanted = compute_dtype(dtype)
                 column[position] = _fitted(x, wanted, strides)
-    return replace(batch, columns=columns)
+    return staged
 
 
 def _fitted(tensor: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:

@@ -1,6 +1,5 @@
 """Decides which rows the kernel can safely treat as flat arrays, and finds their addresses."""
 
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -19,16 +18,8 @@ Integers = npt.NDArray[np.int64]
 # and FIRST_ELEMENT, for rounding.
 KIND, DEVICE, SIZE, BATCH, COUNTER, STEP, CARRIED, FIRST_ELEMENT, ADDRESSES = range(9)
 
+NOWHERE, ON_HOST, ON_DEVICE = range(3)  # where a batch's step counts are
 
-class Counts(IntEnum):
-    """Where a batch's step counts are."""
-
-    NOWHERE = 0
-    ON_HOST = 1
-    ON_DEVICE = 2
-
-
-_ON_HOST = int(Counts.ON_HOST)
 _STRIDED, _CPU = lib.constant("layout_strided"), lib.constant("device_type_cpu")
 _INT64 = lib.constant("dtype_int64")
 _NONE = id(None)
@@ -88,6 +79,48 @@ def _has_layout(tensor: int, dims: int, sizes: Any, strides: Any) -> bool:
     return same
 
 
+@_helper
+def _find_operands(
+    line: Any, tensors: int, at: int, rows: int, operands: int, variants: int, device_type: int
+) -> int:
+    """Fill in a row's device, size and addresses, and return its kind, or -1 if it has none."""
+    param = _handle(tensors, at, device_type)
+    grad = _handle(tensors, at + (operands - 1) * rows, device_type)
+    if not (param and grad):
+        return -1
+    kind, shape = KIND_OF[lib.get_dtype(param), lib.get_dtype(grad)], lib.get_sizes(param)
+    if kind < 0 or shape <= 0:
+        return -1
+    dims, numel = lib.get_dim(param), lib.get_numel(param)
+    sizes, strides = integers(shape), integers(lib.get_strides(param))
+    if not _is_dense(dims, sizes, strides, numel):
+        return -1
+    variant = integers(variants + 8 * kind * (COLUMNS + 2 * operands))
+    line[DEVICE], line[SIZE] = lib.get_device_index(param), numel * variant[PARTS]
+    for column in range(operands):
+        tensor = _handle(tensors, at + column * rows, device_type)
+        if not (tensor and _has_layout(tensor, dims, sizes, strides)):
+            return -1
+        dtype, itemsize = variant[COLUMNS + 2 * column], variant[COLUMNS + 2 * column + 1]
+        line[ADDRESSES + column] = address = _memory(tensor, dtype, itemsize, numel)
+        if address < 0 or (line[DEVICE] >= 0 and lib.get_device_index(tensor) != line[DEVICE]):
+            return -1
+    return int(kind)
+
+
+@_helper
+def _find_count(line: Any, tensors: int, at: int, counts: int, device_type: int) -> bool:
+    """Fill in a row's counter and step, and return whether they are sound."""
+    counter = _handle(tensors, at, _CPU if counts == ON_HOST else device_type)
+    if not counter or lib.get_dim(counter) != 0:
+        return False
+    line[COUNTER] = address = _memory(counter, _INT64, 8, 1)
+    if address < 0 or counts == ON_DEVICE:
+        return bool(address > 0 and lib.get_device_index(counter) == line[DEVICE])
+    line[STEP] = integers(address)[0] + 1
+    return bool(line[STEP] > 0)
+
+
 @njit(**OPTIONS)
 def survey(
     tensors: int, layout: Integers, device_type: int, allowed: int, table: Integers, spans: Integers
@@ -95,60 +128,31 @@ def survey(
     """Fill a zeroed `table` and `spans`. Return the rows taken, their size, and their kinds' bits.
 
     `tensors` is the id of a list that holds each batch's columns in turn, with None for anything
-    that is not a plain tensor. `layout` has each batch's rows, operands, `Counts` and variants.
-    `allowed` has a bit for each kind that may be taken.
+    that is not a plain tensor. `layout` has each batch's rows, operands, place of counts, and
+    variants. `allowed` has a bit for each kind that may be taken.
     """
-    line = first = span = taken = size = kinds = 0
+    row = first = span = taken = size = kinds = 0
     for batch in range(len(layout) // 4):
-        rows, operands, counts = layout[4 * batch], layout[4 * batch + 1], layout[4 * batch + 2]
-        steps = min(counts, 1)
-        for position in range(first, first + rows):
-            table[line, KIND] = -1
-            param = _handle(tensors, position, device_type)
-            grad = _handle(tensors, position + (operands - 1) * rows, device_type)
-            kind = KIND_OF[lib.get_dtype(param), lib.get_dtype(grad)] if param and grad else -1
-            shape = lib.get_sizes(param) if kind >= 0 and allowed >> kind & 1 else -1
-            if shape > 0:
-                variant = layout[4 * batch + 3] + 8 * kind * (COLUMNS + 2 * operands)
-                formats = integers(variant + 8 * COLUMNS)
-                dims, numel = lib.get_dim(param), lib.get_numel(param)
-                sizes, strides = integers(shape), integers(lib.get_strides(param))
-                device = lib.get_device_index(param)
-                fits = _is_dense(dims, sizes, strides, numel)
-                for column in range(operands):
-                    tensor, address = _handle(tensors, position + column * rows, device_type), -1
-                    if tensor and _has_layout(tensor, dims, sizes, strides):
-                        address = _memory(
-                            tensor, formats[2 * column], formats[2 * column + 1], numel
-                        )
-                    table[line, ADDRESSES + column] = address
-                    fits &= address >= 0 and (device < 0 or lib.get_device_index(tensor) == device)
-                if steps:
-                    home = _CPU if counts == _ON_HOST else device_type
-                    counter, address = _handle(tensors, position + operands * rows, home), -1
-                    if counter and lib.get_dim(counter) == 0:
-                        address = _memory(counter, _INT64, 8 * steps, steps)
-                    table[line, COUNTER] = address
-                    if counts != _ON_HOST:
-                        fits &= address > 0 and lib.get_device_index(counter) == device
-                    elif address > 0:
-                        table[line, STEP] = integers(address)[0] + 1
-                    fits &= counts != _ON_HOST or table[line, STEP] > 0
-
-                if fits:
-                    table[line, KIND] = kind
-                    table[line, DEVICE] = device
-                    table[line, SIZE] = numel * integers(variant)[PARTS]
-                    table[line, BATCH] = batch
-                    for column in range(operands):
-                        spans[0, span] = table[line, ADDRESSES + column]
-                        spans[1, span] = spans[0, span] + numel * formats[2 * column + 1]
-                        span += 1
-                    taken += 1
-                    size += table[line, SIZE]
-                    kinds |= 1 << kind
-            line += 1
-        first += rows * (operands + steps)
+        rows, operands = layout[4 * batch], layout[4 * batch + 1]
+        counts, variants = layout[4 * batch + 2], layout[4 * batch + 3]
+        for at in range(first, first + rows):
+            line = integers(table.ctypes.data + row * table.strides[0])
+            line[KIND], line[BATCH] = -1, batch
+            row += 1
+            kind = _find_operands(line, tensors, at, rows, operands, variants, device_type)
+            if kind < 0 or not allowed >> kind & 1:
+                continue
+            if counts and not _find_count(line, tensors, at + operands * rows, counts, device_type):
+                continue
+            line[KIND] = kind
+            taken, size, kinds = taken + 1, size + line[SIZE], kinds | 1 << kind
+            variant = integers(variants + 8 * kind * (COLUMNS + 2 * operands))
+            for column in range(operands):
+                nbytes = line[SIZE] // variant[PARTS] * variant[COLUMNS + 2 * column + 1]
+                spans[0, span] = line[ADDRESSES + column]
+                spans[1, span] = line[ADDRESSES + column] + nbytes
+                span += 1
+        first += rows * (operands + min(counts, 1))
     return taken, size, kinds
 
 

@@ -16,12 +16,13 @@ KINDS = [
 ]
 
 
-def kinds_of(*dtypes: torch.dtype) -> int:
+def _kinds_of(*dtypes: torch.dtype) -> int:
     """A bit for each kind whose parameter has one of `dtypes`."""
     return sum(1 << kind for kind, (param, _) in enumerate(KINDS) if param in dtypes)
 
 
-ALL_KINDS, ROUNDED = (1 << len(KINDS)) - 1, kinds_of(torch.bfloat16, torch.float16)
+ALL_KINDS, ROUNDED = (1 << len(KINDS)) - 1, _kinds_of(torch.bfloat16, torch.float16)
+WITHOUT_FLOAT16 = ALL_KINDS - _kinds_of(torch.float16)
 
 # A kind's line holds the real numbers in an element, then each operand's dtype code and item size.
 PARTS, COLUMNS = range(2)

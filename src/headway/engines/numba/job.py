@@ -1,8 +1,9 @@
 """Hands a surveyed table, with each row's kernels, to the compiled launcher."""
 
 import platform
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from headway.engines.flat.variants import KINDS, Variants
 from headway.engines.norms import Squares
 from headway.engines.numba.kernel import Pass, compile_kernel
 from headway.engines.numba.launch import BLOCK, TASK_FIELDS, launch
-from headway.engines.work import Batch, Row
+from headway.engines.work import Batch
 
 _CPU = torch.device("cpu")
 
@@ -26,13 +27,9 @@ class NumbaJob(FlatJob):
         "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]
     )
 
-    def __init__(self, batches: Sequence[Batch], without: Collection[Row] = ()) -> None:
-        super().__init__(batches, without)
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        super().__init__(batches)
         self._squares = np.zeros((len(self._table), self._norms))
-        for line, slots, recalled in self._carriers:
-            self._table[line, CARRIED] = bool(recalled)
-            for norm, total in zip(slots, recalled, strict=False):
-                self._squares[line, norm] = total
 
     def measure(self, squares: Squares) -> None:
         if self._taken:
@@ -44,13 +41,16 @@ class NumbaJob(FlatJob):
             self._squares[:] = squares.on(_CPU).numpy()[self._plan_lines, : self._norms]
         self._launch(measure=not squares, update=True)
 
-    def _carried_sum(self, line: int, norm: int) -> float:
-        return float(self._squares[line, norm])
+    def _carried_sums(self, line: int) -> Any:
+        return self._squares[line].tolist()
 
     def _launch(self, measure: bool, update: bool) -> None:
+        for carrier in self._carriers if measure else ():
+            if carrier.sums is not None:
+                self._table[carrier.line, CARRIED], self._squares[carrier.line] = 1, carrier.sums
         lines = []
         numbers: list[float] = []
-        for batch, variants in zip(self._lines, self._variants, strict=True):
+        for batch, variants in zip(self._batches, self._variants, strict=True):
             lines.append((len(numbers), _kernels(variants, self._kinds)[1]))
             numbers += map(float, batch.numbers)
         blocks = self._taken + self._size // BLOCK

@@ -8,8 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from headway.engines.chunks import split
+from headway.engines.work import is_plain
 from headway.rules.program import schedule
 from headway.rules.symbols import Value
+
+Columns = Mapping[str, Sequence[Tensor]]
 
 _INTEGER_OPS: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
@@ -26,9 +30,7 @@ _INTEGER_OPS: dict[str, Callable[..., Tensor]] = {
 }
 _BIT_OPS: dict[str, Callable[..., Tensor]] = {
     "as_float": lambda x: x.view(torch.float32),
-    "if_less": lambda x, limit, then, otherwise: torch.where(x < limit, then, otherwise).to(
-        x.dtype
-    ),
+    "if_less": lambda x, limit, *either: torch.where(x < limit, *either).to(x.dtype),
 }
 
 
@@ -43,7 +45,7 @@ class _Instruction(NamedTuple):
 
 def evaluate(
     roots: tuple[Value, ...],
-    columns: Mapping[str, Sequence[Tensor]],
+    columns: Columns,
     scalars: Mapping[Value, Any],
     writable: tuple[str, ...] = (),
 ) -> list[Sequence[Tensor]]:
@@ -71,6 +73,14 @@ def evaluate(
     return [known[root] for root in roots]
 
 
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if any(x.is_conj() or x.is_neg() or not is_plain(type(x)) for x in targets):
+        for target, source in zip(targets, sources, strict=True):  # foreach cannot write to these
+            target.copy_(source)
+    else:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
 def _apply(op: str, first: Any, rest: list[Any], alpha: Any, in_place: bool) -> Any:
     keywords = {}
     if isinstance(alpha, float):
@@ -81,8 +91,18 @@ def _apply(op: str, first: Any, rest: list[Any], alpha: Any, in_place: bool) -> 
         rest = [first[0].new_full((), rest[0])]  # torch would convert the float for each tensor
     elif op != "mul":  # the one operation that takes a lone tensor on every device
         rest = [[x] * len(first) if isinstance(x, Tensor) else x for x in rest]
+    if op == "pow" and first[0].is_cpu:
+        return _powers(first if in_place else [x.clone() for x in first], rest[0])
     name = "maximum" if op == "at_least" else op
     return getattr(torch, f"_foreach_{name}{'_' * in_place}")(first, *rest, **keywords)
+
+
+def _powers(bases: Sequence[Tensor], exponents: Any) -> Sequence[Tensor]:
+    """In pieces too small to share out, since torch rounds a thread's last few in another way."""
+    for index, base in enumerate(bases):
+        for (piece,) in split([base], 1 << 14):
+            piece.pow_(exponents if isinstance(exponents, float) else exponents[index])
+    return bases
 
 
 @cache

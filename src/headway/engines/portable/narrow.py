@@ -1,53 +1,66 @@
-"""What narrow formats need: their inputs widened, their noise counted, and conversions."""
+"""Runs programs that round to narrow formats, whose bit operations have no foreach form."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from headway.engines.portable.chunks import ACCELERATOR_CHUNK, split
-from headway.engines.portable.foreach import evaluate
+from headway.engines.chunks import chunk_size, split
+from headway.engines.portable.foreach import Columns, copy_all, evaluate
 from headway.engines.portable.scalars import scalars_of
 from headway.engines.storage import format_names
 from headway.rules.formats import conversion
 from headway.rules.program import Program
-from headway.rules.symbols import wrap_int32
+from headway.rules.symbols import Value, wrap_int32
+
+
+def run_joined(
+    roots: tuple[Value, ...],
+    columns: Columns,
+    targets: Sequence[Sequence[Tensor]],
+    scalars: Mapping[Value, Any],
+    firsts: Sequence[int],
+    t: int,
+) -> None:
+    """Write the `roots` to `targets`, worked out on each column's tensors joined end to end.
+
+    The rounding noise comes from `t` and the elements' numbers, which count up from `firsts`.
+    """
+    like, sizes = targets[0][0], list(map(Tensor.numel, targets[0]))
+    joined = {name: [widen(_join(column))] for name, column in columns.items()}
+    if firsts:
+        elements = torch.arange(sum(sizes), dtype=torch.int32, device=like.device)
+        shifts = map(lambda first, at: wrap_int32(first - at), firsts, accumulate([0, *sizes]))
+        torch._foreach_add_(elements.split(sizes), list(shifts))
+        joined |= {"element": [elements], "tick": [elements.new_full((), wrap_int32(t))]}
+    known = {
+        key: [_join(list(map(Tensor.expand, x, sizes)))] if isinstance(x, tuple) else x
+        for key, x in scalars.items()
+    }
+    for target, (result,) in zip(targets, evaluate(roots, joined, known), strict=True):
+        parts = result.to(target[0].dtype).split(sizes)
+        copy_all(target, [part.view(x.shape) for part, x in zip(parts, target, strict=True)])
 
 
 def convert(
     program: Program, slots: Sequence[Tensor], dtypes: tuple[torch.dtype, ...]
 ) -> list[Tensor]:
-    """One parameter's slots in other dtypes, rounded as a step would round them."""
-    names = format_names(tuple(slot.dtype for slot in slots))
-    roots = conversion(program, names, format_names(dtypes))
-    scalars = scalars_of(roots, slots[0])
-    copies = [
-        torch.empty_like(slot, dtype=dtype) for slot, dtype in zip(slots, dtypes, strict=True)
-    ]
-    done = 0
-    for piece in split([*slots, *copies], ACCELERATOR_CHUNK):
-        columns = {
-            name: [widen(x).reshape(-1)] for name, x in zip(program.slots, piece, strict=False)
-        }
-        columns |= counters(piece[0], [done], [piece[0].numel()], 0)
-        done += piece[0].numel()
-        for copy, (result,) in zip(
-            piece[len(slots) :], evaluate(roots, columns, scalars), strict=True
-        ):
-            copy.copy_(result.view(copy.shape))
+    """One parameter's slots in other dtypes."""
+    roots = conversion(program, format_names(tuple(x.dtype for x in slots)), format_names(dtypes))
+    scalars, first = scalars_of(roots, slots[0]), 0
+    copies = [torch.empty_like(x, dtype=dtype) for x, dtype in zip(slots, dtypes, strict=True)]
+    for piece in split([*slots, *copies], chunk_size(slots[0])):
+        columns = {name: [x] for name, x in zip(program.slots, piece, strict=False)}
+        run_joined(roots, columns, [[x] for x in piece[len(slots) :]], scalars, [first], 0)
+        first += piece[0].numel()
     return copies
-
-
-def counters(like: Tensor, starts: list[int], sizes: list[int], t: int) -> dict[str, list[Tensor]]:
-    """The inputs of the rounding noise, for pieces that are joined end to end."""
-    elements = torch.arange(sum(sizes), dtype=torch.int32, device=like.device)
-    shifts = [
-        wrap_int32(start - at) for start, at in zip(starts, accumulate([0, *sizes]), strict=False)
-    ]
-    torch._foreach_add_(elements.split(sizes), shifts)
-    return {"element": [elements], "tick": [elements.new_full((), wrap_int32(t))]}
 
 
 def widen(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return x.to(torch.int32 if x.dtype == torch.int8 else dtype).resolve_neg()
+
+
+def _join(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([x.reshape(-1) for x in tensors])

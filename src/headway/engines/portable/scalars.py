@@ -1,11 +1,11 @@
 """Works out a program's scalars, without ever waiting for a device."""
 
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,21 +13,23 @@ from headway.engines.storage import compute_dtype, widest_dtype
 from headway.rules.program import schedule
 from headway.rules.symbols import Value
 
+# On NumPy's floats, which give infinity or NaN where Python's would raise.
 _FLOAT_OPS: dict[str, Callable[..., float]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
-    "pow": math.pow,
+    "pow": operator.pow,
     "neg": operator.neg,
     "abs": abs,
-    "sqrt": math.sqrt,
+    "sqrt": np.sqrt,
     "reciprocal": lambda x: 1 / x,
-    "maximum": lambda x, y: x if x > y or math.isnan(x) else y,
-    "minimum": lambda x, y: x if x < y or math.isnan(x) else y,
+    "maximum": lambda x, y: x if x > y or x != x else y,
+    "minimum": lambda x, y: x if x < y or x != x else y,
 }
 
 
+@np.errstate(all="ignore")
 def scalars_of(
     roots: tuple[Value, ...],
     like: Tensor,
@@ -46,12 +48,13 @@ def scalars_of(
     for value in _scalar_schedule(roots):
         args = [known.get(arg) for arg in value.args]
         if value.op == "constant":
-            known[value] = value.constant
+            known[value] = value.constant if value.integer else np.float64(value.constant)
         elif value.op == "step":
-            known[value] = float(t)
+            known[value] = np.float64(t)
         elif value.op == "number":
             number = numbers[value.index]
-            known[value] = number if isinstance(number, float) else on_device(number).reshape(())
+            is_float = isinstance(number, float)
+            known[value] = np.float64(number) if is_float else on_device(number).reshape(())
         elif all(isinstance(arg, float) for arg in args):
             known[value] = _FLOAT_OPS[value.op](*args)
         else:

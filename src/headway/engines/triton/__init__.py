@@ -1,5 +1,5 @@
 """The fused GPU engine: a few launches for any number of tensors, none of which is waited for.
 
-`source` writes a program's kernels, `launch` runs them on the rows that are alike, and `job` sorts
-the rows into those sets.
+`kernels` is what they do for any rule, and `source` writes a rule's part. `launch` runs them on
+rows that are alike, and `job` sorts the rows into those sets.
 """

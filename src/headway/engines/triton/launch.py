@@ -12,7 +12,8 @@ from torch import Tensor
 
 from headway.engines.flat.survey import SIZE, Integers
 from headway.engines.flat.variants import Variants
-from headway.engines.triton.source import FIRST_BLOCK, NUMBERS, ROWS, Source
+from headway.engines.triton.kernels import FIRST_BLOCK, NUMBERS, ROWS
+from headway.engines.triton.source import Source
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 # Elements for each instance. The interpreter's time goes by the instance, not by the element.
@@ -31,8 +32,8 @@ class Form(NamedTuple):
 
 @cache
 def kernels_of(form: Form, kind: int) -> tuple[Source, dict[str, Any]]:
-    source = Source(*form.variants[kind], form.pointers, form.capturable, BLOCK, PIECE)
-    return source, _define(source.text())
+    source = Source(*form.variants[kind], form.pointers, form.capturable)
+    return source, _define(source.text(BLOCK, PIECE))
 
 
 @cache
@@ -62,9 +63,9 @@ class Launch:
         self.norms, self._rows, table = len(program.norms), len(table), table[:, : source.width]
         ends = np.cumsum((table[:, SIZE] + (BLOCK - 1)) // BLOCK)
         self._blocks = int(ends[-1])
-        table[0, FIRST_BLOCK], table[1:, FIRST_BLOCK] = 0, ends[:-1]
-        table[:, NUMBERS] += table.size
-        self._first_blocks = table[:, FIRST_BLOCK]
+        table[0, FIRST_BLOCK.value], table[1:, FIRST_BLOCK.value] = 0, ends[:-1]
+        table[:, NUMBERS.value] += table.size
+        self._first_blocks = table[:, FIRST_BLOCK.value]
 
         # From pinned memory the copy is not waited for, and a CUDA graph can repeat it.
         size, is_pinned = table.size + len(words), device.type == "cuda"
@@ -86,7 +87,7 @@ class Launch:
 
     def update(self, squares: Tensor | None) -> None:
         """Afterwards, `sums` has each block's share of the norms that are carried."""
-        self._run("prepare", -(-self._rows // ROWS), squares)
+        self._run("prepare", triton.cdiv(self._rows, ROWS.value), squares)
         self._run("update", self._blocks, squares)
 
     def empty(self, size: int, dtype: torch.dtype) -> Tensor:

@@ -33,15 +33,6 @@ _FLOAT32 = _FLOAT64 | {
     "as_float": "{0}.to(tl.float32, bitcast=True)",
 }
 
-# Triton's interpreter has no libdevice, and what is tested there should be what a GPU runs.
-POWER = """
-@triton.jit
-def power(x, y):
-    size = tl.where(y == 0, 1.0, tl.exp(y * tl.log(tl.abs(x))))
-    sign = tl.where(tl.floor(y) != y, float("nan"), 1.0 - 2.0 * (y - 2.0 * tl.floor(y * 0.5)))
-    return tl.where(x < 0, sign * size, size)
-"""
-
 # For each format: the element that memory holds, how it is widened, and how a result is narrowed.
 FORMATS = {
     "float64": ("tl.float64", "{}", "{}"),
