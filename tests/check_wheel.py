@@ -32,13 +32,13 @@ COMPARE = ["compare", "digits", "--trials", "1", "--seeds", "2", "--steps", "5"]
 CASES = {
     "": [
         (["-c", STEP], "numba for 2 tensors"),
-        (["-c", UPDATE], "pip install '.[jax]'"),
-        (["-m", "headway", *COMPARE], "pip install '.[lab]'"),
-        (["-c", "from headway.lab import compare"], "pip install '.[lab]'"),
+        (["-c", UPDATE], "pip install 'headway[jax]'"),
+        (["-m", "headway", *COMPARE], "pip install 'headway[lab]'"),
+        (["-c", "from headway.lab import compare"], "pip install 'headway[lab]'"),
     ],
     "lab": [
         (["-m", "headway", *COMPARE], "report.html"),
-        (["-m", "headway", *COMPARE, "--ray", "local"], "pip install '.[ray]'"),
+        (["-m", "headway", *COMPARE, "--ray", "local"], "pip install 'headway[ray]'"),
     ],
     "jax": [(["-c", UPDATE], "[-0.5]")],
 }

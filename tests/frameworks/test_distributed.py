@@ -140,6 +140,18 @@ def _bare_dtensors():
                 actual = run(partial(build, engine=engine), places, grad_places)
                 assert_equal_to_rounding(actual, expected, engine)
 
+    # Shards along the first dimension are rounded and projected as the whole would be.
+    for engine in ("numba", "torch"):
+        results = []
+        for where in [None] * 2, [(grid["inner"], [Shard(0)])] * 2:
+            values = noise(shapes[:2], 9, torch.bfloat16)
+            params = [x.requires_grad_() for x in spread(values, where)]
+            for param, grad in zip(params, spread(values, where), strict=True):
+                param.grad = grad
+            headway.AdamT(params, 0.1, engine=engine, projection=headway.Box(-0.5, 0.5)).step()
+            results.append(whole(params))
+        assert_same(*results)
+
     # Without a mesh that holds them both, each sub-mesh is summed over by itself.
     apart = [None, None, None, *places[3:]]
     assert_equal_to_rounding(run(EVERY_STAGE, apart, apart), run(EVERY_STAGE, alone, alone))

@@ -148,7 +148,7 @@ def test_an_error_in_the_users_code_keeps_its_traceback(tmp_path):
 def test_a_missing_extra_gets_one_line(monkeypatch, capsys):
     monkeypatch.setattr("headway.lab.errors.find_spec", lambda name: name != "optuna")
     assert cli.main(["compare", "digits"]) == 2
-    assert capsys.readouterr().err.endswith("pip install '.[lab]'\n")
+    assert capsys.readouterr().err.endswith("pip install 'headway[lab]'\n")
 
 
 def test_help_imports_nothing_heavy_and_lists_what_there_is():

@@ -32,4 +32,4 @@ def check_extra() -> None:
         "platformdirs", "pyarrow", "rich", "scipy", "sklearn", "tqdm",
     )  # fmt: skip
     if missing := [name for name in modules if not find_spec(name)]:
-        raise LabError(f"{missing[0]} is missing; in headway's folder, run: pip install '.[lab]'")
+        raise LabError(f"{missing[0]} is missing; run: pip install 'headway[lab]'")

@@ -106,9 +106,7 @@ def ray_cluster(setup: Setup, device: torch.device, address: str) -> Iterator[Ru
     try:
         import ray
     except ModuleNotFoundError:
-        raise LabError(
-            "running on Ray needs its extra: pip install '.[ray]' in headway's folder"
-        ) from None
+        raise LabError("running on Ray needs its extra: pip install 'headway[ray]'") from None
 
     payload, was_connected = _pack(setup), ray.is_initialized()
     try:

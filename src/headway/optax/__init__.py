@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if find_spec("optax") is None:
-    raise ImportError("optax is missing; in headway's folder, run: pip install '.[jax]'")
+    raise ImportError("optax is missing; run: pip install 'headway[jax]'")
 
 from headway.optax.aliases import acutum, adadeltat, adamaxt, adamt, adamwt, rmspropt
 from headway.optax.interpreter import RuleState, scale_by_rule
