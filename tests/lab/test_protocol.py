@@ -8,6 +8,8 @@ import toy
 from studies import compare
 from torch import nn
 
+import headway
+from headway import lab
 from headway.lab import Contender, LabError, Workload
 from headway.lab.batches import seed_everything
 
@@ -72,11 +74,45 @@ def test_settings_are_chosen_on_validation_and_judged_on_test(tmp_path):
     assert not any("test/loss" in run.curves for run in result.runs if run.spec.phase == "tuning")
 
 
-def test_a_metric_can_be_the_objective(tmp_path):
-    result = compare(tmp_path, workload={"objective": "accuracy"})
-    assert result.standings["adam"].scores == [
-        run.curves["validation/accuracy"][-1] for run in finals(result, "adam")
+@pytest.mark.parametrize("is_backwards", [False, True])
+def test_a_metric_can_be_the_objective(tmp_path, is_backwards):
+    metric = partial(lab.accuracy) if is_backwards else lab.error_rate
+    changes = {"metrics": {"mine": metric}, "objective": "mine"}
+    result = compare(tmp_path, [sgd("a", [0.5]), sgd("b", [1.0])], changes, steps=40)
+    assert result.standings["a"].scores == [
+        run.curves["validation/mine"][-1] for run in finals(result, "a")
     ]
+    assert ("Training mostly raised mine" in repr(result)) == is_backwards
+
+
+def test_the_muons_spare_embeddings_unless_the_workload_has_groups(tmp_path):
+    data = [(toy.targets, toy.targets)]
+    changes = {
+        "model": lambda: nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 3)),
+        **dict.fromkeys(["train", "validation"], data),
+    }
+    default, explicit, without = (
+        compare(tmp_path / str(i), ["muon", "muont"], changes | {"groups": groups}, steps=2)
+        for i, groups in enumerate([None, headway.muon_groups, nn.Module.parameters])
+    )
+    for name, standing in default.standings.items():
+        assert explicit.standings[name].scores == standing.scores != without.standings[name].scores
+        assert "(headway.muon_groups(model), " in standing.source
+
+
+def test_an_edit_to_an_optimizer_starts_a_new_study(tmp_path):
+    def run(out, **edits):
+        mine = Contender(
+            "mine", lambda *args, lr: torch.optim.SGD(*args, lr, **edits), {"lr": [0.1]}
+        )
+        return compare(out, ["adam", mine])
+
+    studies = [run(None), run(None, maximize=True), run(None, momentum=0.1), run(None)]
+    assert [studies[0].folder == study.folder for study in studies] == [True, False, False, True]
+    assert len({study.standings["mine"].mean for study in studies}) == 3
+    assert studies[0].standings["mine"].source == "mine.factory(model.parameters(), lr=0.1)"
+    with pytest.raises(LabError, match=r"another study: .*movement under mine was"):
+        run(studies[0].folder, momentum=0.1)
 
 
 def test_a_diverged_run_stops_early_and_loses(tmp_path):
@@ -145,6 +181,17 @@ SPENT = iter([(toy.inputs, toy.targets)])
         ),
         ({"workload": {"loss": lambda model, batch: model(batch[0])}}, "one number"),
         ({"workload": {"objective": "acuracy"}}, "did you mean 'accuracy'"),
+        ({"workload": {"objective": "accuracy"}}, "minimised, so use `error_rate`"),
+        ({"budgets": 0.5}, "a list of fractions"),
+        ({"workload": {"metrics": [lab.accuracy]}}, "must be a dictionary"),
+        ({"workload": {"metrics": {"x": lambda model, batch: batch[1]}}}, "'x' must give one"),
+        ({"workload": {"validation": [{0: toy.inputs, 1: toy.targets}]}}, "this dict is not"),
+        ({"workload": {"groups": [{"params": []}]}}, "a function of the model"),
+        (
+            {"workload": {"groups": lambda _: SHARED_MODEL.parameters()}},
+            "the model that it is given",
+        ),
+        ({"workload": {"groups": lambda x: [{"params": x.parameters(), "lr": 0.1}]}}, "its own lr"),
     ],
 )
 def test_mistakes_get_one_line_before_any_work(tmp_path, options, message):
@@ -167,7 +214,7 @@ def test_dict_batches_and_parameter_groups(tmp_path):
         loss=lambda model, batch: nn.functional.cross_entropy(model(batch["x"]), batch["y"]),
         train=data,
         validation=data,
-        groups=lambda model: [{"params": model.parameters(), "lr": 0.0}],
+        groups=lambda model: [{"params": model.parameters(), "lr": 0.0}, {"params": []}],
         steps=3,
     )
     result = compare(tmp_path, workload=vars(workload))

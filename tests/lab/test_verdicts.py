@@ -69,9 +69,7 @@ def test_a_diverged_seed_counts_as_a_loss_and_rules_out_a_win():
 def test_diverged_trials_lose_and_a_winner_at_the_edge_is_noted():
     analysis = analyse(lambda s: None if s.index == 0 else [9.0, 5.0 - s.index])
     assert [standing.settings for standing in analysis.standings] == [{"lr": 2.0}] * 2
-    assert "base's best lr, 2.0, is at the edge of its range: the highest tried." in summary.notes(
-        analysis
-    )
+    assert summary.notes(analysis)[0].startswith("base's best lr, 2.0, is the highest tried")
     assert analysis.standings[0].diverged_trials == 1
     assert not analyse(lambda s: [9.0, abs(s.index - 1.0)]).standings[0].edges
 

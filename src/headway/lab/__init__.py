@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from headway.lab.space import Range
     from headway.lab.study import compare
     from headway.lab.torch_muon import MuonWithAdamW
-    from headway.lab.workload import Workload, accuracy
+    from headway.lab.workload import Workload, accuracy, error_rate
 
 __all__ = [
     "Comparison",
@@ -21,6 +21,7 @@ __all__ = [
     "Workload",
     "accuracy",
     "compare",
+    "error_rate",
     "load",
 ]
 
@@ -33,6 +34,7 @@ _HOMES = {
     "Workload": "workload",
     "accuracy": "workload",
     "compare": "study",
+    "error_rate": "workload",
     "load": "comparison",
 }
 

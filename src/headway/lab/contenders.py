@@ -6,13 +6,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
 
 import headway.lab
 from headway.lab.errors import LabError, look_up
 from headway.lab.space import MAX_KNOBS, Range, Space, fill, knobs
 from headway.lab.torch_muon import MuonWithAdamW
+from headway.lab.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Contender:
         factory: Called as `factory(params, **settings)`.
         space: The settings. A `Range` or a list of choices is tuned, also inside a tuple, and
             anything else is passed as it is. Put the most important first.
+        groups: A function from the model to what the optimizer is given, if the workload has none.
 
     Examples:
         >>> Contender("radam", torch.optim.RAdam, {
@@ -34,6 +37,7 @@ class Contender:
     name: str
     factory: Callable[..., Optimizer]
     space: Space
+    groups: Callable[[Any], ParamsT] | None = None
 
     def __post_init__(self) -> None:
         tuned = knobs(self.space)
@@ -42,21 +46,40 @@ class Contender:
         if empty := [name for name, knob in tuned.items() if knob == []]:
             raise LabError(f"{self.name} has no choices for {empty[0]}")
 
-    def build(self, params: Any, trial: Mapping[str, Any]) -> Optimizer:
-        return self.factory(params, **fill(self.space, trial))
+    @property
+    def is_users(self) -> bool:
+        """Whether its code is neither torch's nor ours, and so may be edited between runs."""
+        factory = self.factory.func if isinstance(self.factory, partial) else self.factory
+        return factory.__module__.partition(".")[0] not in ("torch", "headway")
 
-    def source(self, trial: Mapping[str, Any], params: str = "model.parameters()") -> str:
+    def build(self, params: Any, trial: Mapping[str, Any]) -> Optimizer:
+        try:
+            return self.factory(params, **fill(self.space, trial))
+        except Exception as error:
+            error.add_note(f"While building {self.source(trial, '...')}")
+            raise
+
+    def params_of(self, model: nn.Module, workload: Workload) -> Any:
+        return (workload.groups or self.groups or nn.Module.parameters)(model)
+
+    def source(self, trial: Mapping[str, Any], params: str | None = None) -> str:
         """The line of Python that builds this trial's optimizer."""
         factory, settings = self.factory, fill(self.space, trial)
         if isinstance(factory, partial):
             settings = factory.keywords | settings
             factory = factory.func
-        name = getattr(factory, "__name__", type(factory).__name__)
-        for home in (headway, headway.lab, torch.optim):
-            if getattr(home, name, None) is factory:
-                name = f"{home.__name__}.{name}"
+        own = f"{_name_of(self.groups, f'{self.name}.groups')}(model)"
+        params = params or (own if self.groups else "model.parameters()")
         arguments = "".join(f", {key}={value!r}" for key, value in settings.items())
-        return f"{name}({params}{arguments})"
+        return f"{_name_of(factory, f'{self.name}.factory')}({params}{arguments})"
+
+
+def _name_of(function: Any, otherwise: str) -> str:
+    name = getattr(function, "__name__", "")
+    for home in (headway, headway.lab, torch.optim):
+        if getattr(home, name, None) is function:
+            return f"{home.__name__}.{name}"
+    return name if name.isidentifier() else otherwise
 
 
 # Families share their ranges, and all share one order: lr, momentum, weight decay, their own.
@@ -75,12 +98,12 @@ _PHI = Range(0.0, 1.0, "linear", default=0.5)
 _TREND = {"phis": (_PHI, 0.5)}
 _FUSED, _FOREACH = {"fused": True}, {"foreach": True}
 
-_ENTRIES: list[tuple[str, Callable[..., Optimizer], Space]] = [
+_ENTRIES: list[tuple[Any, ...]] = [
     ("adamt", headway.AdamT, _ADAM | _TREND),
     ("adamwt", headway.AdamWT, _ADAMW | _TREND),
     ("acutum", headway.Acutum, _SGD | {"momentum": Range(0.5, 1.0, "linear", default=1.0)}),
-    ("muont", headway.MuonT, _ADAMW | _TREND),
-    ("muon", MuonWithAdamW, _ADAMW),
+    ("muont", headway.MuonT, _ADAMW | _TREND, headway.muon_groups),
+    ("muon", MuonWithAdamW, _ADAMW, headway.muon_groups),
     ("sgd", torch.optim.SGD, _SGD | _FUSED),
     ("adam", torch.optim.Adam, _ADAM | _FUSED),
     ("adamw", torch.optim.AdamW, _ADAMW | _FUSED),

@@ -1,6 +1,7 @@
 """Tries a workload for a moment, to catch mistakes before any long work and to know it again."""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterable, Sized
 from contextlib import suppress
@@ -11,7 +12,9 @@ import torch
 from torch import Tensor
 
 from headway.lab.batches import endless, one_pass, own_randomness, seed_everything, tensors_in
+from headway.lab.contenders import Contender
 from headway.lab.errors import LabError
+from headway.lab.search import Trial
 from headway.lab.training import build_model, thread_count
 from headway.lab.workload import Data, Workload
 
@@ -52,6 +55,37 @@ def examine(workload: Workload, device: torch.device) -> tuple[dict[str, Any], l
     return fingerprint, list(model.parameters())
 
 
+def first_steps(
+    workload: Workload, contender: Contender, trial: Trial, device: torch.device
+) -> dict[str, float | str]:
+    """What an optimizer makes of a few fixed gradients, by which an edit to it is noticed."""
+    with own_randomness(device), thread_count(1), torch.enable_grad():
+        model, _, loss = _start(workload, device)
+        loss.backward()
+        grads = {param: param.grad for param in model.parameters() if param.grad is not None}
+        starts = [param.detach().clone() for param in grads]
+        optimizer = contender.build(contender.params_of(model, workload), trial)
+        for step, scale in enumerate([1.0, 3.0, 0.1, 1.0]):
+            for param, real in grads.items():  # whose last bits a GPU need not repeat
+                made_up = torch.empty_like(param).copy_(scale * _wave(param, step))
+                param.grad = real if real.is_sparse else made_up
+            optimizer.step()
+    movement = descent = 0.0
+    for param, start in zip(grads, starts, strict=True):
+        move = (start - param.detach()).cpu().real.double()
+        movement += move.abs().sum().item()
+        descent += (move * _wave(param, 0)).sum().item()
+    totals = {"movement": movement, "descent": descent}
+    return {
+        f"{name} under {contender.name}": total if math.isfinite(total) else "not finite"
+        for name, total in totals.items()
+    }
+
+
+def _wave(param: Tensor, step: int) -> Tensor:
+    return 0.01 * (torch.arange(param.numel()).view(param.shape) % (7 + step) - 2.5)
+
+
 def without_addresses(text: str) -> str:
     """A repr that is the same in every process."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
@@ -73,11 +107,17 @@ def _start(workload: Workload, device: torch.device) -> tuple[torch.nn.Module, l
 
 def _groups(workload: Workload, model: torch.nn.Module) -> str:
     groups = list(workload.groups(model)) if workload.groups else []
-    settings = [
-        {**group, "params": len(list(group["params"]))} if isinstance(group, dict) else None
-        for group in groups
-    ]
-    return without_addresses(repr([group for group in settings if group] or len(groups)))
+    settings, ours = [], set(map(id, model.parameters()))
+    for group in groups:
+        given = group["params"] if isinstance(group, dict) else [group]
+        params = [given] if isinstance(given, Tensor) else list(given)
+        if not ours.issuperset(id(x[1] if isinstance(x, tuple) else x) for x in params):
+            raise LabError("groups must return parameters of the model that it is given")
+        if isinstance(group, dict):
+            settings.append({**group, "params": len(params)})
+    if settings and all("lr" in group for group in settings):
+        raise LabError("every parameter group has its own lr, so leave one out to be tuned")
+    return without_addresses(repr(settings or len(groups)))
 
 
 def _summary(data: Data, first: Any) -> str:

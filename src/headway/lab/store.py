@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,6 +52,11 @@ class Store:
                 f"but this version of headway reads format {FORMAT}"
             )
         return _read(self._plan_path, Plan, remedy)
+
+    def has_room_for(self, plan: Plan) -> bool:
+        """Whether it holds no other study, leaving aside the threads that a resumed one keeps."""
+        saved = self.read_plan()
+        return not saved or not _difference(replace(saved, threads=plan.threads), plan)
 
     def claim(self, plan: Plan) -> None:
         """Start this plan in the folder, or check that it is the one already there."""

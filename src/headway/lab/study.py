@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -84,8 +85,8 @@ def compare(
     check_count("workers", workers, 1, 10_000)
     if threads is not None:
         check_count("threads", threads, 1, 1024)
-    if not all(0 < budget < 1 for budget in budgets):
-        raise LabError(f"budgets must be fractions between 0 and 1, got {list(budgets)}")
+    if isinstance(budgets, int | float) or not all(0 < budget < 1 for budget in budgets):
+        raise LabError(f"budgets must be a list of fractions between 0 and 1, got {budgets}")
     if ray and workers > 1:
         raise LabError("give workers or ray, not both: Ray uses all that its cluster has")
     draw = look_up("search", search, SEARCHES)
@@ -98,6 +99,9 @@ def compare(
     if (total := len(found) * (trials + seeds * (1 + len(budgets)))) > MAX_RUNS:
         raise LabError(f"a study can have {MAX_RUNS:,} runs, and this one would have {total:,}")
     drawn = {name: draw(knobs(entry.space), trials, seed) for name, entry in found.items()}
+    for name, contender in found.items():
+        if contender.is_users:
+            fingerprint |= preflight.first_steps(workload, contender, drawn[name][0], here)
     plan = Plan(
         workload=workload.name,
         optimizers=list(found),
@@ -207,7 +211,7 @@ def _entry(contender: Contender, trials: list[Trial], workload: Workload) -> Ent
         return value if is_plain else preflight.without_addresses(repr(value))
 
     tuned = knobs(contender.space)
-    params = "workload.groups(model)" if workload.groups else "model.parameters()"
+    params = "workload.groups(model)" if workload.groups else None
     return Entry(
         name=contender.name,
         scales={
@@ -220,9 +224,12 @@ def _entry(contender: Contender, trials: list[Trial], workload: Workload) -> Ent
 
 
 def _default_folder(plan: Plan) -> Path:
+    """Named for what is exact in the plan, and numbered if only its measurements differ."""
     exact = {
         name: value for name, value in plan.fingerprint.items() if not isinstance(value, float)
     }
     digest = hashlib.sha256(msgspec.json.encode(replace(plan, fingerprint=exact))).hexdigest()
     words = re.findall(r"\w+", plan.workload[:40])
-    return Path("studies", "-".join([*words, digest[:8]]))
+    name = "-".join([*words, digest[:8]])
+    folders = (Path("studies", f"{name}-{n}" if n > 1 else name) for n in count(1))
+    return next(folder for folder in folders if Store(folder).has_room_for(plan))

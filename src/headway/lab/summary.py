@@ -53,11 +53,16 @@ def _row(standing: Standing) -> list[str]:
 def notes(analysis: Analysis) -> list[str]:
     """What a careful reader must know before trusting the table."""
     plan, found = analysis.plan, []
+    if _objective_rose(analysis):
+        found.append(
+            f"Training mostly raised {plan.objective}, yet the lowest was chosen. If more is "
+            "better, these results are backwards: make its negative the objective."
+        )
     for standing in analysis.standings:
         for knob, side in standing.edges.items():
             found.append(
-                f"{standing.name}'s best {knob}, {standing.settings[knob]}, is at the edge of its "
-                f"range: the {side} tried."
+                f"{standing.name}'s best {knob}, {standing.settings[knob]}, is the {side} tried, "
+                "so a better one may lie beyond it."
             )
         if standing.diverged_trials or standing.diverged_seeds:
             found.append(
@@ -77,6 +82,14 @@ def notes(analysis: Analysis) -> list[str]:
             "understate any gain. Shorter reruns (budgets) measure it fairly."
         )
     return found
+
+
+def _objective_rose(analysis: Analysis) -> bool:
+    """In most of the trials whose loss fell."""
+    curves = (run.curves for name in analysis.plan.optimizers for run in analysis.trials(name))
+    learnt = [x for x in curves if x["validation/loss"][-1] < x["validation/loss"][0]]
+    objectives = [x[f"validation/{analysis.plan.objective}"] for x in learnt]
+    return 2 * sum(values[-1] > values[0] for values in objectives) > len(objectives)
 
 
 def environments(runs: Sequence[Run]) -> list[dict[str, str]]:

@@ -80,9 +80,11 @@ class _Trainer:
     def __init__(self, setup: Setup, spec: RunSpec, device: torch.device) -> None:
         self.setup, self.workload, self.spec, self.device = setup, setup.workload, spec, device
         self.model = build_model(self.workload, spec.seed, device)
-        params = (self.workload.groups or nn.Module.parameters)(self.model)
-        trial = setup.trials[spec.contender][spec.index]
-        self.optimizer = setup.contenders[spec.contender].build(params, trial)
+        contender, trial = (
+            setup.contenders[spec.contender],
+            setup.trials[spec.contender][spec.index],
+        )
+        self.optimizer = contender.build(contender.params_of(self.model, self.workload), trial)
         self.base_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.batches = endless(self.workload.train, spec.seed, device)
         self.steps: list[int] = []
@@ -181,7 +183,9 @@ class _Trainer:
             for batch in one_pass(data, role, self.device, is_first=not self.steps):
                 examples += (size := size_of(batch))
                 for name, measure in measures.items():
-                    sums[name] += size * torch.as_tensor(measure(self.model, batch)).float()
+                    if (value := torch.as_tensor(measure(self.model, batch))).numel() != 1:
+                        raise LabError(f"the metric {name!r} must give one number for a batch")
+                    sums[name] += size * value.float().reshape(())
         return {f"{role}/{name}": float(total) / examples for name, total in sums.items()}
 
     def _precision(self) -> AbstractContextManager[Any]:

@@ -28,11 +28,10 @@ def find(reference: str, kind: type[T]) -> T:
     found = (
         names[name] if name in names else look_up(f"{kind.__name__} in {file}", name, candidates)
     )
-    found = found() if callable(found) else found
+    found = found() if callable(found) and not isinstance(found, type) else found
     if not isinstance(found, kind):
-        raise LabError(
-            f"{reference} gives a {type(found).__name__}, not a headway.lab.{kind.__name__}"
-        )
+        given = "class" if isinstance(found, type) else type(found).__name__
+        raise LabError(f"{reference} gives a {given}, not a headway.lab.{kind.__name__}")
     return found
 
 

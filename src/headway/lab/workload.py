@@ -63,6 +63,12 @@ class Workload:
             raise LabError(
                 "model must be a function that builds a new model, such as `lambda: Net()`"
             )
+        if not (self.groups is None or callable(self.groups)):
+            raise LabError("groups must be a function of the model, such as `headway.muon_groups`")
+        if not isinstance(self.metrics, Mapping):
+            raise LabError('metrics must be a dictionary, such as {"accuracy": accuracy}')
+        if self.metrics.get(self.objective) is accuracy:
+            raise LabError("the objective is minimised, so use `error_rate` in place of `accuracy`")
         if "loss" in self.metrics:
             raise LabError("a metric cannot be called 'loss'")
         look_up("objective", self.objective, {"loss": self.loss, **self.metrics})
@@ -70,19 +76,32 @@ class Workload:
 
     def compute_loss(self, model: nn.Module, batch: Any) -> Tensor:
         if getattr(self.loss, "__module__", "").startswith("torch.nn."):
-            inputs, targets = batch
+            inputs, targets = _pair(batch, "one of torch's criteria")
             return self.loss(model(inputs), targets)
         return self.loss(model, batch)
 
     def multiplier(self, progress: float) -> float:
-        schedule = self.schedule
-        return (schedule if callable(schedule) else look_up("schedule", schedule, SCHEDULES))(
-            progress
-        )
+        if callable(self.schedule):
+            return self.schedule(progress)
+        return look_up("schedule", self.schedule, SCHEDULES)(progress)
 
 
 def accuracy(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
     """A metric for batches of inputs and class indices."""
-    inputs, targets = batch
+    inputs, targets = _pair(batch, "this metric")
     correct: Tensor = model(inputs).argmax(dim=1) == targets
     return correct.float().mean()
+
+
+def error_rate(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+    """One minus `accuracy`, which can serve as an objective."""
+    return 1 - accuracy(model, batch)
+
+
+def _pair(batch: Any, user: str) -> Any:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise LabError(
+            f"{user} needs batches of (inputs, targets), and this {type(batch).__name__} is not; "
+            "write a function of the model and the batch"
+        )
+    return batch

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import headway
 from headway.lab import models
@@ -17,7 +17,7 @@ from headway.lab.papers import generative, regret
 from headway.lab.papers.claims import Lower
 from headway.lab.papers.design import SMOKE, Budget, Experiment, curve
 from headway.lab.space import Range
-from headway.lab.workload import Workload, accuracy
+from headway.lab.workload import Workload, error_rate
 
 _Network = Callable[..., nn.Module]
 # The paper names no depths. The full ones are in its authors' code.
@@ -34,15 +34,11 @@ _FAMILIES: dict[str, tuple[_Network, _Network]] = {
 }
 
 
-def _error(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-    return 1 - accuracy(model, batch)
-
-
 def _cifar(kind: ImageSet, family: str, source: Source, budget: Budget) -> Workload:
     model = partial(_FAMILIES[family][budget.small_model], classes=kind.classes)
     return replace(
         image_workload(source, kind, model, budget.length, budget.images, augment=True),
-        metrics={"error": _error},
+        metrics={"error": error_rate},
         objective="error",
         schedule=lambda progress: 0.1 ** int(4 * progress),  # the paper's every 50 of 200 epochs
     )
