@@ -30,8 +30,10 @@ def tensors(shapes, dtype=torch.float32, arrange=lambda x: x, arrange_grad=None)
     return build
 
 
-def in_groups(build):
-    return lambda: [{"params": [param]} for param in build()]
+def in_groups(rates):
+    """500 groups of one tensor, which take turns among this many learning rates."""
+    build = tensors([(37, 5)] * 500)
+    return lambda: [{"params": [x], "lr": 1e-3 / (1 + i % rates)} for i, x in enumerate(build())]
 
 
 def channels_last(x):
@@ -136,7 +138,8 @@ def rows():
 
     yield "10,000 tensors / fused", AdamWT, ADAMW, MANY, step
     yield "10,000 tensors, Acutum / fused SGD", Acutum, SGD, MANY, step
-    yield "500 groups / fused", AdamWT, ADAMW, in_groups(tensors([(37, 5)] * 500)), step
+    for rates in 3, 500:
+        yield f"500 groups, {rates} rates / fused", AdamWT, ADAMW, in_groups(rates), step
     yield "after 100,000 steps / new", aged, AdamWT, tensors([(37, 5)] * 8), step
     for action in construct, first_step, zero_grad, save, load:
         yield f"{action.__name__} / fused", AdamWT, ADAMW, USUAL, action

@@ -1,8 +1,9 @@
-"""What `compare` itself costs: on each step, on start-up, and on a study of 1,000 runs."""
+"""What `compare` itself costs: on each step, on start-up, and on studies of ten times the size."""
 
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 
@@ -57,10 +58,25 @@ def loop_overhead(steps=200, evaluations=20):
     return median(ours / hand for ours, hand in pairs), median(hand for _, hand in pairs) / steps
 
 
+def whole_studies():
+    print("| Runs | Steps | Evaluations | compare, s | Over training | report, s | Page, MB |")
+    print("|--:" * 7 + "|")
+    for more_runs, longer in (1, 1), (10, 1), (1, 10):
+        sizes = {"trials": 16 * more_runs, "seeds": 8 * more_runs}
+        sizes |= {"steps": 400 * longer, "evaluations": 20 * longer}
+        with tempfile.TemporaryDirectory() as folder:
+            options = (f"--{name}={size}" for name, size in sizes.items())
+            whole = seconds(headway, "compare", "digits", *options, "--out", folder)
+            runs, page = lab.load(folder).runs, Path(folder, "report.html").stat().st_size
+            print(
+                f"| {len(runs)} | {sizes['steps']} | {sizes['evaluations']} | {whole:.0f} "
+                f"| {whole / sum(run.seconds[-1] for run in runs):.2f} "
+                f"| {seconds(headway, 'report', folder):.1f} | {page / 1e6:.1f} |"
+            )
+
+
 if __name__ == "__main__":
     ratio, step = loop_overhead()
     print(f"A run over a hand-written loop with a {1e3 * step:.1f} ms step: {ratio:.3f}")
     print(f"headway --help: {median(seconds(headway, '--help') for _ in range(9)):.3f} s")
-    with tempfile.TemporaryDirectory() as folder:
-        lab.compare("digits", trials=230, seeds=20, steps=20, out=folder, progress=False)
-        print(f"headway report on 1,000 runs: {seconds(headway, 'report', folder):.1f} s")
+    whole_studies()

@@ -6,13 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import assert_follows, assert_same, parameters, run_python, snapshot, train, twins
+from helpers import assert_follows, assert_same, parameters, run_python, snapshot, train
 
 import headway
 from headway.optim import RuleOptimizer
 from headway.rules.rule import Rule
-from headway.rules.settings import NON_NEGATIVE
-from headway.rules.symbols import l2_norm, minimum
 
 LARGE = [(300_001,), (7,), (613, 1021), (40_000,)]
 
@@ -162,34 +160,3 @@ def test_powers_do_not_depend_on_the_thread_count(engine, dtype, set_threads):
         params = parameters([(70_000 + size,) for size in range(24)], dtype)
         results.append(train(Power(params, {}, engine=engine), 1))
     assert_same(results[1:], [results[0]] * 2)
-
-
-def test_a_rules_scalars_overflow_as_its_elements_do(engine):
-    def steep(param, grad, state, t, *, lr):
-        return minimum(1 / (t - 1), 2) * minimum(lr**-400, 3) * grad
-
-    class Steep(RuleOptimizer):
-        rule = Rule("Steep", steep, lr=NON_NEGATIVE)
-
-    (param,) = train(Steep(parameters([(5,)]), {"lr": 0.1}, engine=engine), 1)
-    assert_same(param.detach(), 6 * param.grad)
-
-
-def test_engines_run_a_rule_that_they_have_never_seen(engine):
-    def odd(param, grad, state, t, *, lr):
-        state["a"], state["b"] = state["b"] + grad, state["a"]  # each ends in the other's memory
-        return param - lr * minimum(1 - 2 / (1 + abs(state["b"]) ** 1.5), 0.5 / t) / l2_norm(
-            grad - param
-        )
-
-    class Odd(RuleOptimizer):
-        rule = Rule("Odd", odd, lr=NON_NEGATIVE)
-
-    (param,) = parameters([(37,)], torch.float64)
-    x, a, b = twins([param])[0].detach(), torch.zeros_like(param), torch.zeros_like(param)
-    optimizer = Odd([param], {"lr": 0.1}, engine=engine)
-    for t in range(1, 6):
-        train(optimizer, 1, t)
-        a, b = b + param.grad, a
-        x = x - 0.1 * (1 - 2 / (1 + b.abs() ** 1.5)).clamp(max=0.5 / t) / (param.grad - x).norm()
-    torch.testing.assert_close(param.detach(), x, rtol=1e-12, atol=0)

@@ -184,6 +184,7 @@ def test_state_with_a_buffer_missing_is_refused(make):
     [
         (lambda p: setattr(p, "data", torch.zeros(50)), r"\(50,\)"),
         (lambda p: setattr(p, "data", torch.zeros(1).expand(33)), "expanded view"),
+        (lambda p: setattr(p, "data", torch.zeros(9).unfold(0, 3, 2)), "share memory"),
         (
             lambda p: setattr(p.grad, "data", torch.zeros(3)),
             r"its gradient is torch.float32 \(3,\)",
@@ -233,16 +234,55 @@ def test_parameters_that_share_memory_are_stepped_in_turn(make):
     )
 
 
+def test_parameters_that_share_memory_go_in_the_order_of_their_groups(engine):
+    base = torch.ones(2, dtype=torch.float64)
+    params = [torch.ones(2), base[:], base[:]]
+    for param, sign in zip(params, (1, 1, -1), strict=True):
+        param.grad = sign * torch.ones_like(param)
+    groups = [{"params": [p], "lr": lr} for p, lr in zip(params, (0.1, 0.5, 0.1), strict=True)]
+    headway.AdamWT(groups, eps=0, weight_decay=0.5, trend=False, engine=engine).step()
+    assert base.tolist() == pytest.approx([(1 * 0.75 - 0.5) * 0.95 + 0.1] * 2)
+
+
+class Subclass(torch.Tensor):
+    """Its operations are its own, but its memory is an ordinary tensor's."""
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("kind", [torch.Tensor, Subclass])
+def test_state_in_a_gradients_memory_or_in_freed_memory_whatever_its_class(kind):
+    (plain,) = train(headway.Acutum(parameters([(9,)])), 1)
+    param = parameters([(9,)])[0].detach().as_subclass(kind)
+    param.grad, optimizer = plain.grad.clone().as_subclass(kind), headway.Acutum([param])
+    optimizer.state[param] = {"step": 0, "momentum_buffer": param.grad}
+    optimizer.step()
+    assert param.grad.tolist() == plain.grad.tolist()
+    optimizer.state[param]["momentum_buffer"].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed or resized"):
+        optimizer.step()
+
+
 def test_state_that_shares_memory_is_given_its_own(make):
     params = parameters([(40,), (40,)])
     expected, optimizer = make(twins(params)), make(params)
     train(expected)
-    zeros = torch.zeros(40)
+    zeros, count = torch.zeros(40), torch.tensor(0)
     for param in params:
         names = slots(expected, expected.param_groups[0]["params"][0])
-        optimizer.state[param] = {"step": torch.tensor(0), **dict.fromkeys(names, zeros)}
+        optimizer.state[param] = {"step": count, **dict.fromkeys(names, zeros)}
     train(optimizer)
     assert_same(snapshot(optimizer), snapshot(expected))
+
+
+def test_a_shared_step_count_is_given_its_own(make):
+    params = parameters()
+    optimizer, expected = make(params), make(twins(params))
+    train(expected)
+    train(optimizer, 1)
+    optimizer.state[params[1]]["step"] = optimizer.state[params[0]]["step"]
+    train(optimizer, 2, start=1)
+    assert_same(snapshot(optimizer), snapshot(expected))
+    assert len({state["step"].data_ptr() for state in optimizer.state.values()}) == len(params)
 
 
 def test_gradients_that_alias_parameters_are_read_first(make):

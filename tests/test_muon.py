@@ -38,6 +38,18 @@ def test_whole_runs_are_exact_in_float64(settings, dtype, engine, steps_for):
     assert_exact(train(make(params), steps_for(100), paper=paper), paper)
 
 
+@pytest.mark.parametrize("size", [1e-6, 1e6])
+def test_a_float16_matrix_takes_a_momentum_beyond_its_range(engine, size):
+    steps = []
+    for dtype in torch.float32, torch.float16:
+        (param,) = zeros([(16, 16)], dtype)
+        param.grad_dtype = torch.float32
+        param.grad = size * noise([(16, 16)])[0]
+        headway.MuonT([param], lr=0.1, engine=engine).step()
+        steps.append(param.detach().float().flatten())
+    assert torch.cosine_similarity(*steps, dim=0) > 0.99
+
+
 @pytest.mark.parametrize("wave", [60, 1 << 20])
 def test_large_matrices_and_many_waves(monkeypatch, wave):
     monkeypatch.setattr(matrices, "_CPU_WAVE", wave)

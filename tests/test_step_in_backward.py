@@ -70,6 +70,26 @@ def test_a_second_gradient_in_one_step_is_refused(reentrant):
         x.sum().backward()
 
 
+def test_loading_a_checkpoint_abandons_a_step_that_has_begun():
+    (param,) = parameters([(3,)])
+    headway.StepInBackward(optimizer := headway.AdamT([param]))
+    saved = optimizer.state_dict()
+    param.sum().backward()
+    optimizer.load_state_dict(saved)
+    param.sum().backward()
+    optimizer.step()
+    assert optimizer.state[param]["step"] == 1
+
+
+def test_a_bad_option_is_refused_before_the_first_parameter_moves():
+    params = parameters()
+    headway.StepInBackward(optimizer := headway.AdamT(params))
+    optimizer.state_dtype = torch.float16
+    with pytest.raises(ValueError, match="state_dtype must be"):
+        params[0].sum().backward()
+    assert_same(params, parameters())
+
+
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [({"norm": "global"}, "a global norm"), ({"max_grad_norm": 1.0}, "max_grad_norm")],

@@ -13,6 +13,7 @@ PAIRS = [
     (optim.Adam, headway.AdamT, {"amsgrad": True, "weight_decay": 0.1}),
     (optim.AdamW, headway.AdamWT, {"betas": (0.8, 0.99), "fused": True}),
     (optim.RMSprop, headway.RMSpropT, {"momentum": 0.5}),
+    (optim.RMSprop, headway.RMSpropT, {"centered": True}),
     (optim.Adamax, headway.AdamaxT, {"maximize": True}),
     (optim.Adadelta, headway.AdadeltaT, {}),
 ]
@@ -83,7 +84,6 @@ def test_sgds_buffer_becomes_acutums():
         (optim.Adam, headway.AdamWT, {"weight_decay": 0.1}, "use AdamT"),
         (optim.SGD, headway.AdamT, {}, "from torch.optim.Adam, not from SGD"),
         (optim.SGD, headway.Acutum, {"momentum": 0.9, "dampening": 0.9}, "no dampening"),
-        (optim.RMSprop, headway.RMSpropT, {"centered": True}, "no 'variance'"),
     ],
 )
 def test_a_switch_that_would_change_the_meaning_is_refused(theirs, ours, settings, message):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.engines.memory import extent, is_addressed
+from headway.engines.memory import extent, is_addressed, repeats_elements
 from headway.engines.storage import compute_dtype
 
 _DTYPES = {torch.float32, torch.float64, torch.complex64, torch.complex128}
@@ -21,10 +21,8 @@ def check_param(param: Tensor) -> None:
     _check_memory("is", param)
     if compute_dtype(param.dtype) not in _DTYPES:
         raise MisfitError(f"has dtype {param.dtype}, which cannot be optimized")
-    if not param.is_contiguous() and any(
-        size > 1 and stride == 0 for size, stride in zip(param.shape, param.stride(), strict=True)
-    ):
-        raise MisfitError("is an expanded view, whose elements share memory; clone it first")
+    if not param.is_contiguous() and repeats_elements(param):
+        raise MisfitError("is an expanded view or the like, whose elements share memory; clone it")
     if param.is_inference() and not torch.is_inference_mode_enabled():
         raise MisfitError("was made in inference mode, so it cannot be updated; clone it first")
 

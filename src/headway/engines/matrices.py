@@ -5,7 +5,7 @@ whole tensors, so that they are the same on every rank.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -16,7 +16,7 @@ from torch import Tensor
 from headway.engines.chunks import pack
 from headway.engines.memory import dense_strides
 from headway.engines.newton_schulz import orthogonalize
-from headway.engines.planning import Plan, plan
+from headway.engines.planning import plan
 from headway.engines.shards.collectives import on_whole_tensors
 from headway.engines.shards.layout import shard_count
 from headway.engines.shards.wrappers import place
@@ -25,6 +25,8 @@ from headway.rules.program import Stages
 
 # Elements on each rank. On the CPU, more would leave the cache between products.
 _CPU_WAVE, _ACCELERATOR_WAVE = 1 << 19, 1 << 26
+# A momentum can be far smaller or larger than any float16.
+_IN_RANGE = {torch.float16: torch.bfloat16, torch.complex32: torch.complex64}
 
 
 def is_matrix(param: Tensor) -> bool:
@@ -33,14 +35,10 @@ def is_matrix(param: Tensor) -> bool:
     return len(shape) > 1 and 1 < shape[0] < shape.numel()
 
 
-def run(checked: Plan, engine: str) -> None:
-    """Run a plan, whose own jobs serve only if none of its programs orthogonalizes."""
-    others = [batch for batch in checked.batches if not batch.program.stages]
-    if len(others) == len(checked.batches):
-        checked.run()
-        return
-    plan(others, engine, inspect=False).run()
-    for batch in checked.batches:
+def run(checked: Sequence[Batch], engine: str) -> None:
+    """Step batches that a plan has already checked, of which some orthogonalize."""
+    plan([batch for batch in checked if not batch.program.stages], engine, inspect=False).run()
+    for batch in checked:
         if stages := batch.program.stages:
             _run_stages(batch, stages, engine)
 
@@ -65,7 +63,8 @@ def _run_stages(batch: Batch, stages: Stages, engine: str) -> None:
 
 def _empty_stack(like: Tensor, count: int) -> Tensor:
     """Of tensors that lie in memory as `like` does."""
-    return like.new_empty_strided((count, *like.shape), (like.numel(), *dense_strides(like)))
+    shape, strides = (count, *like.shape), (like.numel(), *dense_strides(like))
+    return like.new_empty_strided(shape, strides, dtype=_IN_RANGE.get(like.dtype, like.dtype))
 
 
 def _waves(batch: Batch) -> Iterator[list[list[int]]]:

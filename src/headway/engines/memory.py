@@ -8,14 +8,15 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from headway.engines.work import Batch, is_plain
+from headway.engines.work import Batch
 
 Spans = npt.NDArray[np.int64]  # [0] holds each first byte's address, and [1] each last's plus one
 
 
 def is_addressed(tensor: Tensor) -> bool:
-    """Whether it has memory to speak of."""
-    return is_plain(type(tensor)) and (tensor.is_cpu or tensor.is_cuda)
+    """Whether it has memory to speak of, unlike a subclass that wraps other tensors."""
+    is_own = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_own and (tensor.is_cpu or tensor.is_cuda)
 
 
 def extent(tensor: Tensor) -> int:
@@ -24,6 +25,16 @@ def extent(tensor: Tensor) -> int:
         return tensor.nbytes
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+
+
+def repeats_elements(tensor: Tensor) -> bool:
+    """Whether some step along a dimension falls within what the shorter steps have covered."""
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
 
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:
@@ -54,16 +65,17 @@ def untangle(batches: Sequence[Batch]) -> set[int]:
     cells = [
         (batch, column, position)
         for batch in batches
-        for column, position in product(range(len(batch.operands)), range(len(batch)))
+        for column, position in product(range(len(batch.columns)), range(len(batch)))
     ]
     starts, ends = np.hstack([spans_of([x.columns[column][at]]) for x, column, at in cells])
-    is_written = np.array([column < len(batch.written) for batch, column, _ in cells])
-    is_param = np.array([column == 0 for _, column, _ in cells])
+    names = np.array([batch.program.columns[column] for batch, column, _ in cells])
+    is_param, is_grad = names == "param", names == "grad"
+    meets_param, meets_any = (_meets(starts, ends, x) for x in (is_param, np.ones_like(is_param)))
 
-    for cell in np.flatnonzero(_meets(starts, ends, is_written) & ~is_param):
+    for cell in np.flatnonzero(np.where(is_grad, meets_param, meets_any) & ~is_param):
         batch, column, position = cells[cell]
         batch.mend(column, position, batch.columns[column][position].clone())
-    shared = (cells[cell] for cell in np.flatnonzero(_meets(starts, ends, is_param) & is_param))
+    shared = (cells[cell] for cell in np.flatnonzero(meets_param & is_param))
     return {batch.lines[position] for batch, _, position in shared}
 
 

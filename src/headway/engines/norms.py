@@ -38,7 +38,7 @@ class Squares:
     def pool(self) -> None:
         """Sum each line over devices and ranks, then give every global line the sum of them all."""
         total = reduce(lambda total, part: total + part.to(total), self._copies.values())
-        if any(batch.wrappers for batch in self._batches):
+        if any(batch.dtensors for batch in self._batches):
             sum_over_ranks(total, list(chain(*(x.owners for x in self._batches))))
         table: Any = total.numpy() if total.is_cpu else total  # whose calls cost far less
         if spans := runs([x.lines for x in self._batches if x.program.is_global]):

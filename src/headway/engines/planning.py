@@ -35,14 +35,14 @@ class Plan:
 
     batches: Sequence[Batch]
     jobs: list[Job]
-    spans: list[Spans]  # of all the operands
+    spans: list[Spans]  # of every tensor, in no order
 
     def run(self) -> None:
         must_pool = False
         for batch in self.batches:
-            must_pool |= batch.program.is_global or bool(batch.wrappers and batch.program.norms)
-            if batch.wrappers:
-                torch.autograd.graph.increment_version(batch.wrappers)
+            must_pool |= batch.program.is_global or bool(batch.dtensors and batch.program.norms)
+            if batch.dtensors:
+                torch.autograd.graph.increment_version(batch.dtensors)
         squares = self.measure() if must_pool and self.jobs else None
         for job in self.jobs:
             job.run(squares)
@@ -68,7 +68,7 @@ def plan(batches: Sequence[Batch], engine: str, inspect: bool = True) -> Plan:
 
 def gradient_norm(batches: Sequence[Batch], engine: str) -> Tensor:
     """The Euclidean norm of all the gradients in batches that a plan has already checked."""
-    grads = [Batch(TOTAL_NORM, [], [x.columns[-2]], wrappers=x.wrappers) for x in batches]
+    grads = [Batch(TOTAL_NORM, [], [x.grads], dtensors=x.dtensors) for x in batches]
     return _assign(grads, engine, inspect=False).measure().total[0, 0].sqrt()
 
 
@@ -85,12 +85,14 @@ def _assign(
     else:
         planned, rest = Plan(batches, [], []), {batch: range(len(batch)) for batch in batches}
 
+    parts: list[Batch] = []
     for batch, positions in rest.items():
         if inspect:
             fitting.inspect(batch, positions)
-        for part in _alike(batch, positions, shared):
-            planned.jobs += _jobs_for(part, engine)
-            planned.spans += map(spans_of, part.operands)
+        parts += _alike(batch, positions, shared)
+    for part in sorted(parts, key=lambda part: [*part.ordinals[:1]]):
+        planned.jobs += _jobs_for(part, engine)
+        planned.spans += map(spans_of, part.columns)
     return planned
 
 
@@ -117,9 +119,9 @@ def _alike(batch: Batch, positions: Sequence[int], shared: Collection[int]) -> I
 def _jobs_for(batch: Batch, engine: str) -> Sequence[Job]:
     name, reason = choice.choose(batch.params[0], [type(x[0]) for x in batch.operands], engine)
     if name != "torch" and not isinstance(job := choice.load(name), str):
-        from headway.engines.flat.staging import StagedJob
+        from headway.engines.flat.copying import CopyingJob
 
-        return [StagedJob(batch, job)]
+        return [CopyingJob(batch, job)]
     if engine not in ("auto", "torch"):
         raise RuntimeError(f'engine="{engine}" cannot run this step: {reason}; use engine="auto"')
     return portable_jobs(batch)

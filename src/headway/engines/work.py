@@ -20,17 +20,18 @@ _Item = TypeVar("_Item")
 class Batch:
     """Parameters that share a program and its numbers, as one list for each `program.columns`.
 
-    A row is one parameter with its state and its gradient: one position in each of the lists.
+    A row is one parameter with its state and its gradient. It has a position in these lists, a
+    line among all the rows of a plan, and an ordinal in the optimizer that lasts from step to step.
     """
 
     program: Program
     numbers: list[Any]  # floats, or one-element tensors on an accelerator
     columns: list[list[Tensor]]
     state_dtype: torch.dtype | None = None
-    ordinals: Sequence[int] = ()  # of the parameters in the optimizer, which seed their rounding
+    ordinals: Sequence[int] = ()  # which seed the rows' rounding
     capturable: bool = False  # whether the step counts are on the parameters' device
-    wrappers: Sequence[Tensor] = ()  # the parameters, if the columns hold shards of DTensors
-    lines: Sequence[int] = ()  # of the rows among all of a plan's, which numbers them
+    dtensors: Sequence[Tensor] = ()  # the parameters, if the columns hold shards of DTensors
+    lines: Sequence[int] = ()  # which the plan sets
     mended: list[tuple[int, int]] = field(default_factory=list)  # (column, position)
 
     def __len__(self) -> int:
@@ -41,9 +42,17 @@ class Batch:
         return self.columns[0]
 
     @property
+    def grads(self) -> list[Tensor]:
+        return self.columns[-2]
+
+    @property
+    def steps(self) -> list[Tensor]:
+        return self.columns[-1]
+
+    @property
     def owners(self) -> Sequence[Tensor]:
         """The parameters as the user knows them."""
-        return self.wrappers or self.columns[0]
+        return self.dtensors or self.columns[0]
 
     @property
     def operands(self) -> list[list[Tensor]]:
@@ -63,10 +72,10 @@ class Batch:
     def to_shards(self) -> "Batch":
         """Put this rank's shards in place of any DTensors."""
         if wrappers.any_sharded(params := self.columns[0]):
-            self.wrappers = params
+            self.dtensors = params
             self.columns[: len(self.written)] = map(wrappers.locals_of, self.written)
             if self.program.steps:
-                self.columns[-2] = wrappers.local_grads(self.columns[-2], params)
+                self.grads[:] = wrappers.local_grads(self.grads, params)
         return self
 
     def select(self, positions: Sequence[int]) -> "Batch":
@@ -77,7 +86,7 @@ class Batch:
             self,
             columns=list(map(pick, self.columns)),
             ordinals=pick(self.ordinals),
-            wrappers=pick(self.wrappers),
+            dtensors=pick(self.dtensors),
             lines=pick(self.lines),
             mended=[],
         )
@@ -85,7 +94,7 @@ class Batch:
     def first_elements(self) -> npt.NDArray[np.int64]:
         """Where each row's elements start counting, for their rounding noise. It wraps at 2³²."""
         starts = np.array(self.ordinals, np.int64) * 0x9E3779B9
-        return (starts + (layout.offsets(self.wrappers) if self.wrappers else 0)) % 2**32
+        return (starts + (layout.offsets(self.dtensors) if self.dtensors else 0)) % 2**32
 
 
 @cache

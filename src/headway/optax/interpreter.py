@@ -4,13 +4,14 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from headway.rules.program import Program
+from headway.rules.program import Program, column
 from headway.rules.rule import Rule
 from headway.rules.settings import Unread
 from headway.rules.symbols import Value
@@ -44,15 +45,22 @@ class RuleState(NamedTuple):
 
 
 def scale_by_rule(rule: Rule, **settings: Any) -> optax.GradientTransformation:
-    """The direction that `rule` descends along, before any learning rate or weight decay.
+    """What `rule` takes from the parameters, with `lr` 1 and `weight_decay` 0 unless given.
 
-    The rule's step must be proportional to its `lr`, and use the parameter only to decay it.
-    Settings can be JAX arrays, as under `optax.inject_hyperparams`, and are then not checked.
+    Chained with `optax.scale_by_learning_rate`, that is the whole optimizer if its step is
+    proportional to `lr`. `update` needs `params` only if the step depends on them. Settings can be
+    JAX arrays, as under `optax.inject_hyperparams`, and are then not checked.
     """
-    fixed = {"lr": 1.0, "weight_decay": 0.0, "maximize": False}
-    program, numbers = rule.read(
-        fixed | jax.tree.map(lambda x: Unread(x) if isinstance(x, jax.Array) else x, settings)
-    )
+    if not isinstance(rule, Rule):
+        raise TypeError(f"scale_by_rule takes a Rule, such as an optimizer's `rule`, got {rule!r}")
+    if unknown := settings.keys() - rule.settings.keys():
+        raise TypeError(f"{rule.name} has no setting {min(unknown)!r}")
+    given = jax.tree.map(lambda x: Unread(x) if isinstance(x, jax.Array) else x, settings)
+    whole, numbers = rule.read({"lr": 1.0, "weight_decay": 0.0, "maximize": False} | given)
+    if whole.stages:
+        raise TypeError(f"{rule.name} orthogonalizes, which headway.optax cannot")
+    program = replace(whole, outputs=(_descent(whole.outputs[0]), *whole.outputs[1:]))
+    needs_params = "param" in program.columns_read
 
     def init(params: optax.Params) -> RuleState:
         def zeros(param: jax.Array) -> jax.Array:
@@ -67,26 +75,38 @@ def scale_by_rule(rule: Rule, **settings: Any) -> optax.GradientTransformation:
         tree: Any
         grads, tree = jax.tree.flatten(updates)
         slots = (tree.flatten_up_to(state.slots[name]) for name in program.slots)
-        rows = _step(program, numbers, count, list(zip(*slots, grads, strict=True)))
+        if needs_params and params is None:
+            raise ValueError(f"{rule.name}'s step depends on the parameters: pass them to update")
+        points = tree.flatten_up_to(params) if needs_params else grads  # which are then not read
+        results = _step(program, numbers, count, list(zip(points, *slots, grads, strict=True)))
         directions, *new = (
-            tree.unflatten([row[index] for row in rows]) for index in range(len(program.outputs))
+            tree.unflatten([row[index] for row in results]) for index in range(len(program.outputs))
         )
         return directions, RuleState(count, dict(zip(program.slots, new, strict=True)))
 
     return optax.GradientTransformation(init, update)
 
 
+def _descent(new: Value) -> Value:
+    """The old parameter minus the `new` one, if possible without cancellation."""
+    if new.op == "sub" and new.args[0].name == "param" and new.args[1].elementwise:
+        return new.args[1]
+    return column("param") - new
+
+
 def _step(
     program: Program, numbers: Sequence[Any], count: jax.Array, rows: list[tuple[Any, ...]]
 ) -> list[list[jax.Array]]:
-    """For each row of slots and a gradient, its direction and its new slots."""
+    """For each row of a parameter, its slots and its gradient, its direction and its new slots."""
     scalars: dict[Any, dict[Value, Any]] = defaultdict(dict)  # by dtype, for all leaves
-    leaves = []
+    leaves, numbers = [], list(numbers)
     for row in rows:
-        dtype = jnp.result_type(jnp.float32, *row[:-1] or row)
-        *slots, grad = (_as_real(jnp.asarray(x, dtype)) for x in row)
-        columns = dict(zip(program.columns, [jnp.zeros_like(grad), *slots, grad], strict=False))
-        leaves.append(_Leaf(program, columns, numbers, count, scalars[grad.dtype]))
+        dtype = jnp.result_type(jnp.float32, *row[1:-1] or row)
+        values = (_as_real(jnp.asarray(x, dtype)) for x in row)
+        columns = dict(zip(program.columns, values, strict=False))
+        leaves.append(_Leaf(program, columns, numbers, count, scalars[columns["grad"].dtype]))
+    if program.clips:
+        numbers.append(jnp.sqrt(sum(jnp.sum(leaf.columns["grad"] ** 2) for leaf in leaves)))
 
     for norm in program.norms:
         squares = [jnp.sum(leaf[norm.args[0]] ** 2) for leaf in leaves]
@@ -96,8 +116,8 @@ def _step(
 
     results = []
     for row, leaf in zip(rows, leaves, strict=True):
-        moved, *slots = (leaf[value] for value in program.outputs)
-        results.append(list(map(_like, (-moved, *slots), (row[-1], *row[:-1]))))
+        outputs = (leaf[value] for value in program.outputs)
+        results.append(list(map(_like, outputs, (row[-1], *row[1:-1]))))
         leaf.clear()  # outside `jit`, its temporaries are real
     return results
 
@@ -113,7 +133,7 @@ class _Leaf(dict[Value, Any]):
         count: jax.Array,
         shared: dict[Value, Any],
     ) -> None:
-        self._columns, self._numbers, self._count, self._shared = columns, numbers, count, shared
+        self.columns, self._numbers, self._count, self._shared = columns, numbers, count, shared
         self._blends = {x.args[:2]: x for x in program.outputs if x.op == "lerp"}
 
     def __missing__(self, value: Value) -> Any:
@@ -121,7 +141,7 @@ class _Leaf(dict[Value, Any]):
             return self._shared[value]
         result = self._compute(value)
         if not isinstance(result, float):
-            result = result.astype(self._columns["grad"].dtype)
+            result = result.astype(self.columns["grad"].dtype)
         is_own = value.elementwise or any(arg in self for arg in value.args)
         (self if is_own else self._shared)[value] = result
         return result
@@ -129,7 +149,7 @@ class _Leaf(dict[Value, Any]):
     def _compute(self, value: Value) -> Any:
         match value.op:
             case "tensor":
-                return self._columns[value.name]
+                return self.columns[value.name]
             case "constant":
                 return value.constant
             case "number":

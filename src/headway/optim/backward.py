@@ -87,6 +87,7 @@ class StepInBackward:
         param.grad = None
 
     def _check_optimizer(self) -> None:
+        self._optimizer._check_options()
         for group in self._optimizer.param_groups:
             if group.get("max_grad_norm") is not None:
                 _refuse("max_grad_norm needs every gradient at once")

@@ -197,6 +197,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
         ):
             super().load_state_dict(state_dict)
+        self.stepped_early.clear()
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {

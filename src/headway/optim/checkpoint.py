@@ -89,7 +89,10 @@ def _check_group(saved: Any, group: Group, index: int, rule: Rule) -> None:
             raise ValueError(f"group {index} of the checkpoint has {saved[name]!r} as its {name!r}")
     missing = ", ".join(name for name in (*rule.settings, "algorithm") if name not in saved)
     if "algorithm" not in saved:
-        raise ValueError(f"the checkpoint is not from headway.{rule.name}: it lacks {missing}")
+        raise ValueError(
+            f"the checkpoint is not from headway.{rule.name}: it lacks {missing}; "
+            "load one of torch's into its own optimizer, and switch with from_torch"
+        )
     if saved["algorithm"] != rule.name:
         raise ValueError(f"the checkpoint is from {saved['algorithm']}, not {rule.name}")
     if saved.get("format_version") != FORMAT:

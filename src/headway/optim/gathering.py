@@ -10,6 +10,7 @@ from headway.engines import fitting
 from headway.engines.checks import MisfitError
 from headway.engines.choice import wanted
 from headway.engines.matrices import is_matrix
+from headway.engines.shards.wrappers import any_sharded
 from headway.engines.work import Batch
 from headway.optim.naming import Group
 from headway.rules.program import Program
@@ -37,8 +38,10 @@ class Gathering:
         for index, position, params in listed:
             group, first = optimizer.param_groups[index], _GROUP_ORDINALS * index + position
             rows = group, [*params], [*range(first, first + len(params))]
+            # Shards stay apart, so that their order cannot hang on a setting that differs by rank.
+            key = index if any_sharded(params) else tuple(map(group.get, names))
             try:
-                earlier = alike.setdefault(tuple(map(group.get, names)), rows)
+                earlier = alike.setdefault(key, rows)
             except TypeError:  # a setting is a list
                 earlier = alike[index] = rows
             if earlier is not rows:

@@ -66,6 +66,8 @@ def muon_groups(model: nn.Module, exclude: Iterable[nn.Module | Tensor | str] = 
     That one holds every `nn.Embedding`, a Transformers model's output head, and whatever is in
     `exclude`: modules, parameters, or the names of either.
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"muon_groups takes the model itself, not a {type(model).__name__}")
     modules, named = dict(model.named_modules()), dict(model.named_parameters())
     known = modules | dict(model.named_parameters(remove_duplicate=False))
     parts: list[Any] = [exclude] if isinstance(exclude, nn.Module | Tensor | str) else [*exclude]

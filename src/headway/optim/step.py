@@ -48,7 +48,7 @@ def update_all(optimizer: "RuleOptimizer") -> None:
         optimizer.grad_norm = norm = planning.gradient_norm(clipped, optimizer.engine)
         for batch in clipped:
             batch.numbers.append(norm.item() if norm.is_cpu and not batch.capturable else norm)
-    matrices.run(checked, optimizer.engine)
+    _run(checked, optimizer.engine)
     project()
 
 
@@ -56,7 +56,7 @@ def update_one(optimizer: "RuleOptimizer", index: int, position: int) -> None:
     """Do one parameter's share of the step ahead of the rest."""
     param = optimizer.param_groups[index]["params"][position]
     gathered = Gathering(optimizer, [(index, position, [param])])
-    matrices.run(_prepare(optimizer, gathered), optimizer.engine)
+    _run(_prepare(optimizer, gathered), optimizer.engine)
     optimizer.stepped_early.add(param)
 
 
@@ -74,6 +74,13 @@ def _prepare(optimizer: "RuleOptimizer", gathered: Gathering) -> planning.Plan:
     for param, name, new in mended:
         optimizer.state[param][name] = new if name == "step" else wrappers.wrap(new, param)
     return checked
+
+
+def _run(checked: planning.Plan, engine: str) -> None:
+    if any(batch.program.stages for batch in checked.batches):
+        matrices.run(checked.batches, engine)
+    else:
+        checked.run()
 
 
 def _is_state_probe(optimizer: "RuleOptimizer", batches: Sequence[Batch]) -> bool:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 if TYPE_CHECKING:
@@ -35,9 +36,17 @@ def switch(kind: type[_Ours], old: Optimizer, overrides: dict[str, Any]) -> _Our
     for group, saved in zip(new.param_groups, checkpoint["param_groups"], strict=True):
         slots = kind.rule.read(group)[0].slots
         for param, key in zip(group["params"], saved["params"], strict=True):
-            if state := old.state.get(param):
+            if state := dict(old.state.get(param, {})):
+                if "variance" in slots:  # centered RMSprop keeps the mean square instead
+                    state["variance"] = _variance(state.pop("square_avg"), state["grad_avg"])
                 levels = (x for x in state if f"{x}_trend" in slots)
                 trends = {f"{x}_trend": torch.zeros_like(state[x]) for x in levels}
                 checkpoint["state"][key] = {"step": 0, **state, **trends}
     new.load_state_dict(checkpoint)
     return new
+
+
+def _variance(mean_square: Tensor, mean: Tensor) -> Tensor:
+    if mean.is_complex():
+        return torch.view_as_complex(_variance(*map(torch.view_as_real, (mean_square, mean))))
+    return (mean_square - mean * mean).clamp_min(0)

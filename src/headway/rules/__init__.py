@@ -2,10 +2,11 @@
 
 from headway.rules.decay import add_decay
 from headway.rules.holt import Holt
-from headway.rules.program import Ratio, State
+from headway.rules.program import Ratio
 from headway.rules.rule import Rule
 from headway.rules.settings import FLAG, WEIGHT_DECAY, Choice, Number, Pair
-from headway.rules.symbols import Value, l2_norm, lerp, maximum, minimum, sqrt
+from headway.rules.symbols import Value, l2_norm, lerp, maximum, minimum, sign, sqrt, where
+from headway.rules.tracing import State
 
 __all__ = [
     "FLAG",
@@ -23,5 +24,7 @@ __all__ = [
     "lerp",
     "maximum",
     "minimum",
+    "sign",
     "sqrt",
+    "where",
 ]

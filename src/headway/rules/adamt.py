@@ -4,10 +4,10 @@ from functools import partial
 
 from headway.rules.decay import add_decay
 from headway.rules.holt import Holt, ratios_of_mean, ratios_of_square
-from headway.rules.program import State
 from headway.rules.rule import Rule
 from headway.rules.settings import FLAG, FRACTION, NON_NEGATIVE, SMOOTHING, WEIGHT_DECAY, Pair
 from headway.rules.symbols import Value, maximum, sqrt
+from headway.rules.tracing import State
 
 
 def adamt(

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cache
 
 from headway.rules.program import Program, Ratio, column, rewritten
-from headway.rules.symbols import Operand, Value, as_bits, as_float, if_less, maximum, minimum
+from headway.rules.symbols import Operand, Value, as_bits, as_float, maximum, minimum, where
 
 NARROW = ("bfloat16", "float16", "int8")
 
@@ -38,9 +38,8 @@ def conversion(program: Program, old: tuple[str, ...], new: tuple[str, ...]) -> 
     formats = dict(zip(program.slots, new, strict=True))
     for name, ratio in program.ratios.items():
         if formats[name] == "int8":  # which has no code for NaN, so its base must show it
-            values[ratio.base] = if_less(
-                abs(values[name]), math.inf, values[ratio.base], values[name]
-            )
+            is_finite = abs(values[name]) < math.inf
+            values[ratio.base] = where(is_finite, values[ratio.base], values[name])
     return _encode(program, formats, values)
 
 
@@ -99,7 +98,7 @@ def _round(x: Value, dropped: int, chance: Operand) -> Value:
 
 def _round_to_half(x: Value, chance: Operand) -> Value:
     size, least_normal = abs(x), 2.0**-14
-    lift = if_less(size, least_normal, least_normal, 0.0)  # below it, the spacing stays the same
+    lift = where(size < least_normal, least_normal, 0.0)  # below it, the spacing stays the same
     return as_float(as_bits(_round(size + lift, 13, chance) - lift) | (as_bits(x) & _SIGN))
 
 

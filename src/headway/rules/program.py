@@ -25,13 +25,6 @@ class Ratio:
     root: bool = False
 
 
-class State(dict[str, Value]):
-    """A parameter's buffers, as a rule sees them. Reading a name declares a buffer of zeros."""
-
-    def __missing__(self, name: str) -> Value:
-        return self.setdefault(name, column(name))
-
-
 class Stages(NamedTuple):
     """A program cut in two at the value that it orthogonalizes."""
 
@@ -57,6 +50,10 @@ class Program:
     @cached_property
     def columns(self) -> tuple[str, ...]:
         return ("param", *self.slots, *(("grad", "step") if self.steps else ()))
+
+    @cached_property
+    def columns_read(self) -> list[str]:
+        return [x.name for x in schedule([*self.outputs, *self.measured]) if x.op == "tensor"]
 
     @cached_property
     def norms(self) -> tuple[Value, ...]:
@@ -90,6 +87,12 @@ class Program:
         (cut,), (param, *slots) = cuts, self.outputs
         before = Program((*cut.args, *slots), self.slots, True, self.ratios)
         after = Program(tuple(rewritten([param], {cut: column("grad")}.get)), (), True)
+        early, late = before.columns_read, after.columns_read
+        if self.norms or "param" in early or [name for name in late if name != "param"] != ["grad"]:
+            raise TypeError(
+                "a rule that orthogonalizes takes no norms, and reads the parameter only after "
+                "that and all else only before"
+            )
         return Stages(before, after, cut.name or None)
 
     def __post_init__(self) -> None:
@@ -99,22 +102,6 @@ class Program:
             raise TypeError("all of a rule's norms must have one scope")
         if any(value.op == "norm" for value in schedule(self.measured)):
             raise TypeError("a rule's norm cannot depend on another norm")
-
-
-def trace_step(
-    rule: Callable[[Value, Value, State, Value], Value], ratios: Mapping[str, Ratio]
-) -> Program:
-    """Record `rule(param, grad, state, t)`, which sets new state and returns the new parameter."""
-    state = State()
-    param = rule(column("param"), column("grad"), state, Value("step"))
-    usable = {name: ratio for name, ratio in ratios.items() if {name, ratio.base} <= set(state)}
-    return Program((param, *state.values()), tuple(state), True, usable)
-
-
-def trace_map(function: Callable[..., Value], count: int) -> Program:
-    """Record `function(param, *numbers)`, which returns the new parameter."""
-    numbers = (Value("number", index=index) for index in range(count))
-    return Program((function(column("param"), *numbers),))
 
 
 def rewritten(roots: Iterable[Value], swap: Callable[[Value], Value | None]) -> list[Value]:

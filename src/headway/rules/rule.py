@@ -5,9 +5,10 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from headway.rules.program import Program, Ratio, State, trace_step
+from headway.rules.program import Program, Ratio
 from headway.rules.settings import FLAG, Number, Setting
 from headway.rules.symbols import Value, minimum
+from headway.rules.tracing import State, trace_step
 
 _MAX_NORM = Number("(0, inf]", words=(None,))
 
@@ -27,6 +28,9 @@ class Rule:
         /,
         **settings: Setting,
     ) -> None:
+        for key, kind in settings.items():
+            if not isinstance(kind, Setting):
+                raise TypeError(f'{key} needs a kind, such as Number("[0, 1)"), got {kind!r}')
         self.name = name
         self.update = update
         self.settings: dict[str, Setting] = {

@@ -6,13 +6,15 @@ so they can change freely. What is returned is its form, which decides the progr
 """
 
 import math
+import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from headway.rules.symbols import Value
 
 
+@runtime_checkable
 class Setting(Protocol):
     def read(self, name: str, value: Any, numbers: list[Any]) -> Hashable: ...
 
@@ -36,6 +38,8 @@ class Number:
     def __init__(
         self, interval: str, words: tuple[str | None, ...] = (), skip_zero: bool = False
     ) -> None:
+        if not re.fullmatch(r"[\[(][^,]+,[^,]+[])]", interval if isinstance(interval, str) else ""):
+            raise ValueError(f'an interval is a string such as "[0, 1)", got {interval!r}')
         self.interval, self.words, self.skip_zero = interval, words, skip_zero
         low, high = map(float, interval[1:-1].split(","))
         self._low = math.nextafter(low, math.inf) if interval[0] == "(" else low

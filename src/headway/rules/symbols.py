@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import count
+from numbers import Real
 from typing import NoReturn
+
+IS_TRACING = ContextVar("IS_TRACING", default=False)
 
 _CLOCK = count()
 _COMMUTATIVE = {"add", "mul", "maximum", "minimum"}
@@ -22,9 +26,7 @@ class Value:
     op: str
     args: tuple[Value, ...] = ()
     elementwise: bool = False
-    name: str = (
-        ""  # of a "tensor" leaf's column, a "norm"'s scope, or an "orthogonalized"'s precision
-    )
+    name: str = ""  # a "tensor"'s column, a "norm"'s scope, or an "orthogonalized"'s precision
     index: int = 0  # of a "number" leaf among the group's settings
     constant: float = 0.0
     integer: bool = False  # 32 bits that wrap around, which only number formats use
@@ -80,18 +82,42 @@ class Value:
     def __rshift__(self, count: int) -> Value:
         return _record("lshr", self, count)  # zeros come in from the left
 
+    def __lt__(self, other: Operand) -> Less:
+        return Less(self, lift(other))
+
+    def __gt__(self, other: Operand) -> Less:
+        return Less(lift(other), self)
+
+    def __eq__(self, other: object) -> bool:
+        if IS_TRACING.get():
+            _refuse_to_branch()
+        return self is other
+
+    __hash__ = object.__hash__
+
     def with_args(self, *args: Value) -> Value:
         """The same operation on other arguments, recorded now."""
         return replace(self, args=args, order=next(_CLOCK))
 
     def __bool__(self) -> NoReturn:
-        raise TypeError("a rule cannot branch on a number: use a FLAG, or maximum and minimum")
+        _refuse_to_branch()
+
+
+@dataclass(frozen=True)
+class Less:
+    """A condition, for `where`."""
+
+    small: Value
+    large: Value
+
+    def __bool__(self) -> NoReturn:
+        _refuse_to_branch()
 
 
 Operand = Value | float
 
 
-def sqrt(x: Value) -> Value:
+def sqrt(x: Operand) -> Value:
     """The square root."""
     return _record("sqrt", x)
 
@@ -106,6 +132,19 @@ def minimum(x: Operand, y: Operand) -> Value:
     return _record("minimum", x, y)
 
 
+def where(condition: Less, then: Operand, otherwise: Operand) -> Value:
+    """`then` where a comparison by `<` or `>` holds, as it never does of NaN; else `otherwise`."""
+    if not isinstance(condition, Less):
+        raise TypeError("where's condition must compare a symbol by < or >")
+    args = condition.small, condition.large, lift(then), lift(otherwise)
+    return Value("if_less", args, elementwise=any(x.elementwise for x in args))
+
+
+def sign(x: Value) -> Value:
+    """1 or −1, or `x` itself if that is zero or NaN."""
+    return where(x > 0, 1, where(x < 0, -1, x))
+
+
 def at_least(x: Value, floor: Operand) -> Value:
     """A cheaper `maximum`, for a floor that is never NaN unless the element-wise `x` is."""
     return _record("at_least", x, floor)
@@ -113,24 +152,21 @@ def at_least(x: Value, floor: Operand) -> Value:
 
 def lerp(start: Value, end: Value, weight: Operand) -> Value:
     """`start + weight * (end - start)`, measured from the nearer end so that both are exact."""
-    if not (start.elementwise and end.elementwise):
+    if not (lift(start).elementwise and lift(end).elementwise):
         raise TypeError("lerp takes element-wise ends")
     return _record("lerp", start, end, weight)
 
 
 def l2_norm(x: Value, scope: str = "tensor") -> Value:
     """The Euclidean norm of `x` over one "tensor", or over all that take it as "global"."""
+    if scope not in ("tensor", "global"):
+        raise ValueError(f"a norm's scope must be 'tensor' or 'global', got {scope!r}")
     return Value("norm", (x,), name=scope)
 
 
 def orthogonalized(x: Value, precision: str | None = None) -> Value:
     """`x` as a matrix with its singular values evened out, and elements of about size one."""
     return Value("orthogonalized", (x,), elementwise=True, name=precision or "")
-
-
-def if_less(x: Value, limit: Operand, then: Operand, otherwise: Operand) -> Value:
-    """`then` where the element-wise `x` is below `limit`, which NaN is not; else `otherwise`."""
-    return _record("if_less", x, limit, then, otherwise)
 
 
 def as_bits(x: Value) -> Value:
@@ -143,7 +179,16 @@ def as_float(bits: Value) -> Value:
 
 def lift(x: Operand) -> Value:
     """`x` itself, or a constant that holds it."""
+    if not isinstance(x, Value | Real):
+        hint = ", which a setting with skip_zero, such as WEIGHT_DECAY, is at zero" * (x is None)
+        raise TypeError(f"a rule cannot compute with {x!r}{hint}")
     return x if isinstance(x, Value) else Value("constant", constant=float(x))
+
+
+def _refuse_to_branch() -> NoReturn:
+    raise TypeError(
+        "a rule cannot branch on a number or test it for equality: use where(x < y, ...) or a FLAG"
+    )
 
 
 def _record(op: str, *operands: Operand) -> Value:

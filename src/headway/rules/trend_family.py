@@ -2,7 +2,6 @@
 
 from headway.rules.decay import add_decay
 from headway.rules.holt import Holt, ratios_of_mean, ratios_of_square
-from headway.rules.program import State
 from headway.rules.rule import Rule
 from headway.rules.settings import (
     FLAG,
@@ -14,6 +13,7 @@ from headway.rules.settings import (
     Pair,
 )
 from headway.rules.symbols import Value, maximum, sqrt
+from headway.rules.tracing import State
 
 
 def rmspropt(

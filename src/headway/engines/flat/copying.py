@@ -16,7 +16,7 @@ from headway.engines.storage import compute_dtype
 from headway.engines.work import Batch
 
 
-class StagedJob:
+class CopyingJob:
     """Parameters that are strided or in shared memory, or whose gradients differ from them.
 
     The copies are made when the job runs, for a bounded share of the rows at a time.
@@ -27,12 +27,12 @@ class StagedJob:
 
     def measure(self, squares: Squares) -> None:
         for part in self._parts():
-            self._job_for(_staged(part)).measure(squares)
+            self._job_for(_copied(part)).measure(squares)
 
     def run(self, squares: Squares | None) -> None:
         for part in self._parts():
-            self._job_for(staged := _staged(part)).run(squares)
-            for original, copy in zip(chain(*part.written), chain(*staged.written), strict=True):
+            self._job_for(copied := _copied(part)).run(squares)
+            for original, copy in zip(chain(*part.written), chain(*copied.written), strict=True):
                 if copy is not original:
                     original.copy_(copy)
 
@@ -47,19 +47,19 @@ class StagedJob:
         return job
 
 
-def _staged(batch: Batch) -> Batch:
-    staged = replace(batch, columns=[list(column) for column in batch.columns])
+def _copied(batch: Batch) -> Batch:
+    copied = replace(batch, columns=[list(column) for column in batch.columns])
     with torch.inference_mode(False), torch.no_grad():
         for position, param in enumerate(batch.params):
             is_kind, strides = (param.dtype, param.dtype) in KINDS, dense_strides(param)
             dtype = param.dtype if is_kind else compute_dtype(param.dtype)
-            for name, column in zip(batch.program.columns, staged.operands, strict=False):
+            for name, column in zip(batch.program.columns, copied.operands, strict=False):
                 x = column[position]
                 wanted = dtype if name == "param" else x.dtype
                 if name == "grad" and x.dtype != dtype:
                     wanted = compute_dtype(dtype)
                 column[position] = _fitted(x, wanted, strides)
-    return staged
+    return copied
 
 
 def _fitted(tensor: Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> Tensor:

@@ -53,7 +53,7 @@ class FlatJob(ABC):
 
         self._carriers = list(carry.carriers(batches, self._carry_context)) if self._norms else []
         self._table = np.zeros((lines, ADDRESSES + widest), np.int64)
-        self.spans = np.zeros((2, lines * widest), np.int64)
+        self.spans = np.zeros((2, lines * (widest + 1)), np.int64)
         self._taken, self._size, self._kinds = survey(
             id(self._tensors),
             np.array(layout, np.int64),
@@ -108,6 +108,6 @@ class FlatJob(ABC):
 
     @property
     def _plan_lines(self) -> slice | Integers:
-        """Where the table's lines stand among the plan's: all of them, unless a few were staged."""
+        """Where the table's lines stand among the plan's: all of them, unless a few were copied."""
         lines = self._batches[0].lines
         return slice(None) if isinstance(lines, range) else np.array(lines)

@@ -152,6 +152,8 @@ def survey(
                 spans[0, span] = line[ADDRESSES + column]
                 spans[1, span] = line[ADDRESSES + column] + nbytes
                 span += 1
+            spans[0, span], spans[1, span] = line[COUNTER], line[COUNTER] + 8 * min(counts, 1)
+            span += 1
         first += rows * (operands + min(counts, 1))
     return taken, size, kinds
 

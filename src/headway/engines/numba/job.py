@@ -1,6 +1,5 @@
 """Hands a surveyed table, with each row's kernels, to the compiled launcher."""
 
-import platform
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -15,6 +14,7 @@ from headway.engines.flat.variants import KINDS, Variants
 from headway.engines.norms import Squares
 from headway.engines.numba.kernel import Pass, compile_kernel
 from headway.engines.numba.launch import BLOCK, TASK_FIELDS, launch
+from headway.engines.numba.operations import IS_X86
 from headway.engines.work import Batch
 
 _CPU = torch.device("cpu")
@@ -23,9 +23,7 @@ _CPU = torch.device("cpu")
 class NumbaJob(FlatJob):
     device_type = "cpu"
     # An x86 without F16C would need a conversion routine that Numba does not link.
-    has_float16 = platform.machine() not in ("x86_64", "AMD64") or (
-        "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]
-    )
+    has_float16 = not IS_X86 or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]
 
     def __init__(self, batches: Sequence[Batch]) -> None:
         super().__init__(batches)

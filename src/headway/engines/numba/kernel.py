@@ -15,7 +15,8 @@ from numba import cfunc, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from headway.engines.numba.operations import F32, F64, I32, I64, apply
+from headway.engines.flat.libtorch import I32, I64
+from headway.engines.numba.operations import F32, F64, apply, call_intrinsic
 from headway.rules.program import Program, schedule
 from headway.rules.symbols import Value
 
@@ -40,7 +41,7 @@ class Pass(IntEnum):
     UPDATE = 2  # write the new values, and sum the squares that are carried to the next step
 
 
-_KEPT: list[Any] = []  # every kernel, so that its address is valid for good
+_KEPT: list[Any] = []  # the cache alone would drop one that two threads compile at once
 
 
 @cache
@@ -134,16 +135,12 @@ class _Loop:
 
     def _prefetch(self, at: Any, lanes: int) -> None:
         """A long loop body keeps the processor from running ahead to its next loads by itself."""
-        builder = self.builder
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
-        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         for name, column in self.columns.items():
             element, size = _STORED[self.formats[name]], getattr(torch, self.formats[name]).itemsize
             for lane in range(0, lanes, 64 // size):
-                cell = self._cell(
-                    column, element, builder.add(at, I64(_AHEAD + lane)), ir.IntType(8)
-                )
-                builder.call(prefetch, [cell, I32(0), I32(3), I32(1)])
+                ahead = self.builder.add(at, I64(_AHEAD + lane))
+                cell = self._cell(column, element, ahead, ir.IntType(8))
+                call_intrinsic(self.builder, "llvm.prefetch.p0", [cell, I32(0), I32(3), I32(1)])
 
     def _input(self, value: Value, at: Any, lanes: int) -> Any:
         builder, words = self.builder, ir.VectorType(I32, lanes)

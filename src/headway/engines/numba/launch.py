@@ -5,12 +5,10 @@ competes with it for the cores. Rows are cut into blocks of a fixed size, and su
 by block in order, so results do not depend on the number of threads.
 """
 
-import platform
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from llvmlite import ir
 from numba import cfunc, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -27,6 +25,7 @@ from headway.engines.flat.survey import (
     Integers,
 )
 from headway.engines.numba.kernel import Pass
+from headway.engines.numba.operations import IS_X86, call_intrinsic
 
 Doubles = npt.NDArray[np.float64]
 
@@ -48,13 +47,12 @@ def _swap_float_mode(context: Any, mode: Any) -> Any:
     """Set this thread's MXCSR and return the old one. Only x86 is slowed down by denormals."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if platform.machine() not in ("x86_64", "AMD64"):
+        if not IS_X86:
             return args[0]
         old, new = cgutils.alloca_once(builder, I32), cgutils.alloca_once_value(builder, args[0])
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
         for name, cell in (("stmxcsr", old), ("ldmxcsr", new)):
-            function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{name}")
-            builder.call(function, [builder.bitcast(cell, cgutils.voidptr_t)])
+            pointer = builder.bitcast(cell, cgutils.voidptr_t)
+            call_intrinsic(builder, f"llvm.x86.sse.{name}", [pointer])
         return builder.load(old)
 
     return types.int32(types.int32), emit

@@ -1,5 +1,6 @@
 """The rules' vocabulary as LLVM instructions."""
 
+import platform
 from contextlib import ExitStack
 from functools import reduce
 from typing import Any
@@ -7,7 +8,10 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-I32, I64, F32, F64 = ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
+from headway.engines.flat.libtorch import I32
+
+F32, F64 = ir.FloatType(), ir.DoubleType()
+IS_X86 = platform.machine() in ("x86_64", "AMD64")
 
 
 def apply(builder: Any, op: str, args: list[Any]) -> Any:
@@ -41,7 +45,7 @@ def apply(builder: Any, op: str, args: list[Any]) -> Any:
             return apply(builder, "add", [builder.select(near, start, end), offset])
         case "pow" if isinstance(kind, ir.VectorType):
             return _power(builder, *args)
-    return _call(builder, {"abs": "fabs", "sqrt": "sqrt", "pow": "pow"}[op], args)
+    return _math(builder, {"abs": "fabs", "sqrt": "sqrt", "pow": "pow"}[op], args)
 
 
 def _power(builder: Any, x: Any, y: Any) -> Any:
@@ -53,18 +57,20 @@ def _power(builder: Any, x: Any, y: Any) -> Any:
             then, other = otherwise.enter_context(builder.if_else(is_it))
             with then:
                 builder.store(
-                    reduce(lambda x, _: _call(builder, "sqrt", [x]), range(roots), x), result
+                    reduce(lambda x, _: _math(builder, "sqrt", [x]), range(roots), x), result
                 )
             otherwise.enter_context(other)
-        builder.store(_call(builder, "pow", [x, y]), result)
+        builder.store(_math(builder, "pow", [x, y]), result)
     return builder.load(result)
 
 
-def _call(builder: Any, name: str, args: list[Any]) -> Any:
-    """One of LLVM's intrinsics."""
+def call_intrinsic(builder: Any, name: str, args: list[Any], returns: Any = None) -> Any:
+    signature = ir.FunctionType(returns or ir.VoidType(), [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _math(builder: Any, name: str, args: list[Any]) -> Any:
     kind = args[0].type
     is_vector = isinstance(kind, ir.VectorType)
     suffix = f"v{kind.count}{kind.element.intrinsic_name}" if is_vector else kind.intrinsic_name
-    signature = ir.FunctionType(kind, [kind] * len(args))
-    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.{suffix}")
-    return builder.call(function, args)
+    return call_intrinsic(builder, f"llvm.{name}.{suffix}", args, kind)

@@ -28,9 +28,17 @@ _INTEGER_OPS: dict[str, Callable[..., Tensor]] = {
     "lshr": lambda x, count: (x >> count).bitwise_and_((1 << 32 - count) - 1),
     "as_bits": lambda x: x.view(torch.int32),
 }
-_BIT_OPS: dict[str, Callable[..., Tensor]] = {
+
+
+def if_less(*args: Tensor | float) -> Tensor:
+    like = next(x for x in args if isinstance(x, Tensor))
+    x, limit, *either = (x if isinstance(x, Tensor) else like.new_full((), x) for x in args)
+    return torch.where(x < limit, either[0], either[1])
+
+
+_UNFUSED_OPS: dict[str, Callable[..., Tensor]] = {
     "as_float": lambda x: x.view(torch.float32),
-    "if_less": lambda x, limit, *either: torch.where(x < limit, *either).to(x.dtype),
+    "if_less": if_less,
 }
 
 
@@ -59,12 +67,10 @@ def evaluate(
             known[result] = columns[result.name or op]
             continue
         first, *rest = (known[arg] for arg in args)
-        if result.integer or op in _BIT_OPS:  # these have no foreach form
-            others = (x if isinstance(x, list | tuple) else [x] * len(first) for x in rest)
-            out = [
-                (_INTEGER_OPS if result.integer else _BIT_OPS)[op](*row)
-                for row in zip(first, *others, strict=True)
-            ]
+        if result.integer or op in _UNFUSED_OPS:  # these have no foreach form
+            count = next(len(known[arg]) for arg in args if arg.elementwise)
+            lists = (x if isinstance(x, list | tuple) else [x] * count for x in (first, *rest))
+            out = list(map((_INTEGER_OPS if result.integer else _UNFUSED_OPS)[op], *lists))
         else:
             out = _apply(op, first, rest, None if alpha is None else known[alpha], in_place)
         known[result] = first if in_place else out
@@ -135,8 +141,7 @@ def _lower(roots: tuple[Value, ...], writable: tuple[str, ...]) -> list[_Instruc
     for value, (args, alpha) in operations.items():
         done = {a for a in args if a.elementwise and last_user[a] is value and a not in roots}
         free = {a for a in done if a.op != "tensor" or a.name in writable}
-        in_place = (
-            bool(args) and args[0] in free - viewed and not (value.integer or value.op in _BIT_OPS)
-        )
+        is_foreach = bool(args) and not (value.integer or value.op in _UNFUSED_OPS)
+        in_place = is_foreach and args[0] in free - viewed
         instructions.append(_Instruction(value, value.op, args, alpha, in_place, tuple(done)))
     return instructions

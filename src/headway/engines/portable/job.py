@@ -32,7 +32,7 @@ def portable_jobs(batch: Batch) -> list["PortableJob"]:
     if not batch.program.steps:
         return [PortableJob(batch, 0)]
     alike = defaultdict(list)
-    for position, count in enumerate(batch.columns[-1]):
+    for position, count in enumerate(batch.steps):
         alike[int(count.item()) + 1].append(position)
     return [PortableJob(batch.select(positions), t) for t, positions in alike.items()]
 
@@ -70,7 +70,7 @@ class PortableJob:
             if t % _SWEEP_EVERY == 0 and self._like.is_cpu:
                 _sweep_denormals([slot for column in written[1:] for slot in column])
         if program.steps:
-            torch._foreach_add_(batch.columns[-1], 1)
+            torch._foreach_add_(batch.steps, 1)
 
     def _run_in_place(self, columns: Columns, scalars: dict[Value, Any]) -> None:
         names, loaded = ("param", *self._program.slots), self._load(columns)

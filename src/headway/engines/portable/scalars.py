@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headway.engines.portable.foreach import if_less
 from headway.engines.storage import compute_dtype, widest_dtype
 from headway.rules.program import schedule
 from headway.rules.symbols import Value
@@ -24,6 +25,7 @@ _FLOAT_OPS: dict[str, Callable[..., float]] = {
     "abs": abs,
     "sqrt": np.sqrt,
     "reciprocal": lambda x: 1 / x,
+    "if_less": lambda x, limit, then, otherwise: then if x < limit else otherwise,
     "maximum": lambda x, y: x if x > y or x != x else y,
     "minimum": lambda x, y: x if x < y or x != x else y,
 }
@@ -58,7 +60,8 @@ def scalars_of(
         elif all(isinstance(arg, float) for arg in args):
             known[value] = _FLOAT_OPS[value.op](*args)
         else:
-            known[value] = getattr(torch, value.op)(*(on_device(known[arg]) for arg in value.args))
+            function = if_less if value.op == "if_less" else getattr(torch, value.op)
+            known[value] = function(*(on_device(known[arg]) for arg in value.args))
     real = compute_dtype(like.dtype).to_real()
     return {value: x.to(real) if isinstance(x, Tensor) else x for value, x in known.items()}
 
