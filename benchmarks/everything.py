@@ -132,6 +132,7 @@ def rows():
     muon = partial(MuonWithAdamW, lr=1e-3, betas=(0.9, 0.999), weight_decay=0.01)
     ours = partial(headway.MuonT, precision="bfloat16")
     yield "MuonT / Muon", ours, muon, USUAL, step
+    yield "MuonT in float32 / Muon", headway.MuonT, muon, USUAL, step
     wide = tensors([(2304, 768), (768, 768), (3072, 768), (768, 3072)])
     yield "MuonT, one layer of GPT-2 / Muon", ours, muon, wide, step
     yield "MuonT, two small matrices / Muon", ours, muon, tensors([(96, 784), (96, 96)]), step

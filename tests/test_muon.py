@@ -38,6 +38,14 @@ def test_whole_runs_are_exact_in_float64(settings, dtype, engine, steps_for):
     assert_exact(train(make(params), steps_for(100), paper=paper), paper)
 
 
+@pytest.mark.parametrize("shape", [(3072, 768), (64, 40_000)], ids=str)
+def test_millions_of_elements_in_float32(shape):
+    make, params = Subject("MuonT", {"precision": "float32"}, "auto"), zeros([shape], torch.float32)
+    paper = make.paper(params)
+    (param,) = train(make(params), 1, paper=paper)
+    assert np.linalg.norm(to_numpy(param) - paper.xs[0]) <= 1e-5 * np.linalg.norm(paper.xs[0])
+
+
 @pytest.mark.parametrize("size", [1e-6, 1e6])
 def test_a_float16_matrix_takes_a_momentum_beyond_its_range(engine, size):
     steps = []
