@@ -158,7 +158,7 @@ def rows():
 def seconds(actions, restores):
     times = [[] for _ in actions]
     deadline = perf_counter() + 0.4
-    while len(times[0]) < 3 or perf_counter() < deadline:
+    while len(times[0]) < 7 or perf_counter() < deadline:
         for action, samples, restore in zip(actions, times, restores, strict=True):
             restore()
             start = perf_counter()

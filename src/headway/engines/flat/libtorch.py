@@ -99,6 +99,26 @@ def call(context: Any, address: Any, args: Any) -> Any:
     return types.int64(types.int64, types.UniTuple(types.int64, len(args))), emit
 
 
+def call_intrinsic(builder: Any, name: str, args: list[Any], returns: Any = None) -> Any:
+    signature = ir.FunctionType(returns or ir.VoidType(), [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    call_intrinsic(builder, "llvm.prefetch.p0", [pointer, I32(0), I32(3), I32(1)])
+
+
+@intrinsic
+def prefetch(context: Any, addresses: Any) -> Any:
+    """Ask for the memory at a tuple of addresses, which need not be valid."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for address in cgutils.unpack_tuple(builder, args[0]):
+            emit_prefetch(builder, builder.inttoptr(address, cgutils.voidptr_t))
+
+    return types.void(addresses), emit
+
+
 def pointer_to(element: Any) -> Any:
     """A compiled function that turns an address into a pointer to `element`s."""
     pointer = types.CPointer(element)

@@ -23,6 +23,8 @@ NOWHERE, ON_HOST, ON_DEVICE = range(3)  # where a batch's step counts are
 _STRIDED, _CPU = lib.constant("layout_strided"), lib.constant("device_type_cpu")
 _INT64 = lib.constant("dtype_int64")
 _NONE = id(None)
+_AHEAD = 32  # rows to prefetch at a time
+_STORAGE, _VERSION = 2, 5  # words of a TensorImpl; if torch moves them, only speed is lost
 
 # Leaving out wrappers and reference counting, which none of this needs, halves the compile time.
 OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -51,6 +53,23 @@ def _handle(tensors: int, index: int, device_type: int) -> int:
     if item == _NONE or lib.get_layout(tensor) != _STRIDED:
         return 0
     return int(tensor if lib.get_device_type(tensor) == device_type else 0)
+
+
+@_helper
+def _prefetch(tensors: int, first: int, last: int, rows: int, columns: int) -> None:
+    """A backward pass evicts the tensors' descriptions. Asked for together, the misses overlap."""
+    for depth in range(2):
+        for column in range(columns):
+            for at in range(first, last):
+                item = call(LIST_ITEM, (tensors, at + column * rows))
+                if item == _NONE:
+                    continue
+                impl = integers(item + HANDLE_OFFSET)[0]
+                if depth == 0:
+                    lib.prefetch((impl, impl + 64, impl + 128, impl + 176))
+                else:
+                    storage = integers(impl)[_STORAGE]
+                    lib.prefetch((storage, storage + 64, integers(impl)[_VERSION]))
 
 
 @_helper
@@ -135,7 +154,10 @@ def survey(
     for batch in range(len(layout) // 4):
         rows, operands = layout[4 * batch], layout[4 * batch + 1]
         counts, variants = layout[4 * batch + 2], layout[4 * batch + 3]
+        columns = operands + min(counts, 1)
         for at in range(first, first + rows):
+            if (at - first) % _AHEAD == 0:
+                _prefetch(tensors, at, min(at + _AHEAD, first + rows), rows, columns)
             line = integers(table.ctypes.data + row * table.strides[0])
             line[KIND], line[BATCH] = -1, batch
             row += 1
@@ -154,7 +176,7 @@ def survey(
                 span += 1
             spans[0, span], spans[1, span] = line[COUNTER], line[COUNTER] + 8 * min(counts, 1)
             span += 1
-        first += rows * (operands + min(counts, 1))
+        first += rows * columns
     return taken, size, kinds
 
 

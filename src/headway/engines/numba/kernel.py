@@ -15,8 +15,8 @@ from numba import cfunc, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from headway.engines.flat.libtorch import I32, I64
-from headway.engines.numba.operations import F32, F64, apply, call_intrinsic
+from headway.engines.flat.libtorch import I32, I64, emit_prefetch
+from headway.engines.numba.operations import F32, F64, apply
 from headway.rules.program import Program, schedule
 from headway.rules.symbols import Value
 
@@ -139,8 +139,7 @@ class _Loop:
             element, size = _STORED[self.formats[name]], getattr(torch, self.formats[name]).itemsize
             for lane in range(0, lanes, 64 // size):
                 ahead = self.builder.add(at, I64(_AHEAD + lane))
-                cell = self._cell(column, element, ahead, ir.IntType(8))
-                call_intrinsic(self.builder, "llvm.prefetch.p0", [cell, I32(0), I32(3), I32(1)])
+                emit_prefetch(self.builder, self._cell(column, element, ahead, ir.IntType(8)))
 
     def _input(self, value: Value, at: Any, lanes: int) -> Any:
         builder, words = self.builder, ir.VectorType(I32, lanes)

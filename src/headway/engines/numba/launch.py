@@ -13,7 +13,7 @@ from numba import cfunc, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from headway.engines.flat.libtorch import I32, PARALLEL_FOR, call, integers
+from headway.engines.flat.libtorch import I32, PARALLEL_FOR, call, call_intrinsic, integers
 from headway.engines.flat.survey import (
     ADDRESSES,
     BATCH,
@@ -25,7 +25,7 @@ from headway.engines.flat.survey import (
     Integers,
 )
 from headway.engines.numba.kernel import Pass
-from headway.engines.numba.operations import IS_X86, call_intrinsic
+from headway.engines.numba.operations import IS_X86
 
 Doubles = npt.NDArray[np.float64]
 

@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from headway.engines.flat.libtorch import I32
+from headway.engines.flat.libtorch import I32, call_intrinsic
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
 IS_X86 = platform.machine() in ("x86_64", "AMD64")
@@ -62,11 +62,6 @@ def _power(builder: Any, x: Any, y: Any) -> Any:
             otherwise.enter_context(other)
         builder.store(_math(builder, "pow", [x, y]), result)
     return builder.load(result)
-
-
-def call_intrinsic(builder: Any, name: str, args: list[Any], returns: Any = None) -> Any:
-    signature = ir.FunctionType(returns or ir.VoidType(), [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
 def _math(builder: Any, name: str, args: list[Any]) -> Any:
