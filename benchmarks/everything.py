@@ -11,6 +11,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from statistics import median
 from time import perf_counter
+from timeit import timeit
 
 import torch
 from torch import optim
@@ -161,9 +162,7 @@ def seconds(actions, restores):
     while len(times[0]) < 7 or perf_counter() < deadline:
         for action, samples, restore in zip(actions, times, restores, strict=True):
             restore()
-            start = perf_counter()
-            action()
-            samples.append(perf_counter() - start)
+            samples.append(timeit(action, number=1))  # which holds off the garbage collector
     return map(median, times)
 
 

@@ -1,5 +1,6 @@
 """Loads a chunk at a time, runs the program on it, and stores the results."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -105,7 +106,8 @@ class PortableJob:
         scalars = scalars_of(measured, self._like, self._t, self._batch.numbers)
         for chunk in self._chunks:
             values = evaluate(measured, self._load(chunk.columns), scalars)
-            norms = torch._foreach_norm([x for column in values for x in column], 2, dtype=wide)
+            parts = [_by_rows(x) for column in values for x in column]
+            norms = torch._foreach_norm(parts, 2, dtype=wide)
             squares[:, chunk.rows] += torch.stack(norms).square().view(len(measured), -1)
         return squares
 
@@ -131,6 +133,14 @@ def _cut(batch: Batch) -> Iterator[_Chunk]:
 def _for_rows(scalars: dict[Value, Any], rows: slice) -> dict[Value, Any]:
     """Turn each scalar that differs by row into a tuple with an entry for each of these."""
     return {key: x[rows].unbind() if getattr(x, "ndim", 0) else x for key, x in scalars.items()}
+
+
+def _by_rows(x: Tensor) -> Tensor:
+    """Something with the same norm. On the CPU, torch shares only separate norms among threads."""
+    if x.numel() < 1 << 16 or not x.is_cpu or (width := math.gcd(x.numel(), 1024)) < 16:
+        return x
+    norms: Tensor = torch.linalg.vector_norm(x.reshape(-1, width), dim=1, dtype=torch.float64)
+    return norms
 
 
 def _sweep_denormals(slots: list[Tensor]) -> None:
