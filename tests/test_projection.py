@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_follows, assert_same, parameters, train, twins
+from helpers import assert_follows, assert_same, parameters, to_numpy, train, twins
 
 import headway
 
@@ -58,6 +58,16 @@ def test_idle_parameters_are_projected_and_frozen_ones_are_not(make):
     make(params, projection=headway.Ball(1, norm="global")).step()
     assert torch.cat([active.flatten(), idle]).norm().item() == pytest.approx(1)
     assert_same(frozen, before[2])
+
+
+@pytest.mark.parametrize("tie", [lambda x: x, lambda x: x.T, lambda x: x[2:4]])
+def test_memory_that_parameters_share_is_scaled_once(engine, tie):
+    params = parameters()
+    params.append(torch.nn.Parameter(tie(params[0].detach())))
+    expected = onto_one_ball(list(map(to_numpy, params)))
+    train(headway.Acutum(params, lr=0, projection=headway.Ball(6, "global"), engine=engine), 1)
+    for param, x in zip(params, expected, strict=True):
+        np.testing.assert_allclose(to_numpy(param), x, rtol=1e-6)
 
 
 def test_a_function_that_returns_something_else_is_an_error():

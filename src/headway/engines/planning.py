@@ -36,6 +36,7 @@ class Plan:
     batches: Sequence[Batch]
     jobs: list[Job]
     spans: list[Spans]  # of every tensor, in no order
+    shared: Collection[int] = ()  # the lines of parameters that share memory
 
     def run(self) -> None:
         must_pool = False
@@ -84,6 +85,7 @@ def _assign(
         planned, rest = Plan(batches, [fused], [fused.spans]), fused.decline(shared)
     else:
         planned, rest = Plan(batches, [], []), {batch: range(len(batch)) for batch in batches}
+    planned.shared = shared
 
     parts: list[Batch] = []
     for batch, positions in rest.items():

@@ -1,7 +1,7 @@
 """Feasible sets that parameters are projected onto after each step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -75,9 +75,22 @@ def plan_projection(
         return lambda: None
     everything = dict.fromkeys(param for group in groups for param in group["params"])
     params = [param for param in everything if param.requires_grad or param.grad is not None]
-    if isinstance(projection, Box | Ball):
-        return planning.plan([projection.batch(params)], engine).run
-    return lambda: _apply_function(projection, params)
+    if not isinstance(projection, Box | Ball):
+        return lambda: _apply_function(projection, params)
+    plan = planning.plan([batch := projection.batch(params)], engine)
+    if plan.shared and batch.program.is_global:
+        return lambda: _project_untied(projection, params, plan.shared, engine)
+    return plan.run
+
+
+def _project_untied(
+    projection: Box | Ball, params: list[Tensor], tied: Collection[int], engine: str
+) -> None:
+    """Through copies, since memory that two parameters share would be scaled twice."""
+    untied = [param.clone() if index in tied else param for index, param in enumerate(params)]
+    planning.plan([projection.batch(untied)], engine).run()
+    for index in tied:
+        params[index].copy_(untied[index])
 
 
 def _apply_function(function: ProjectionFunction, params: list[Tensor]) -> None:
