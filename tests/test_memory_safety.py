@@ -171,6 +171,13 @@ def test_a_step_count_that_is_none_is_refused(make, step):
     assert_refused(optimizer, "not a count", [first, last])
 
 
+def test_a_step_count_in_freed_memory_is_refused(engine):
+    optimizer = headway.AdamWT(parameters(), engine=engine)
+    first, middle, last = train(optimizer)
+    optimizer.state[middle]["step"].untyped_storage().resize_(0)
+    assert_refused(optimizer, "parameter 1 of group 0 has a 'step' .* freed", [first, last])
+
+
 def test_state_with_a_buffer_missing_is_refused(make):
     optimizer = make(parameters())
     params = train(optimizer)

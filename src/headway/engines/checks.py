@@ -54,6 +54,8 @@ def check_slot(name: str, value: Any, param: Tensor, can_be_8_bit: bool) -> None
 
 
 def checked_count(value: Any) -> int:
+    if isinstance(value, Tensor):
+        _check_memory("has a 'step' that is", value)
     try:
         if 0 <= (count := int(value)) == value and count < 2**62:
             return count

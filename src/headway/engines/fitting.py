@@ -115,6 +115,7 @@ def _is_step_count(value: Any, device: torch.device) -> bool:
         and value.dtype is torch.int64
         and _FORM(value) == (torch.strided, (), device)
         and not value.is_inference()
+        and value.untyped_storage().nbytes() > value.storage_offset() * value.itemsize
         and (not value.is_cpu or value.item() >= 0)
     )
 
