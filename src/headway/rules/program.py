@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from headway.rules.symbols import Value
@@ -129,3 +129,10 @@ def schedule(roots: Iterable[Value]) -> list[Value]:
             found.add(value)
             pending += () if value.op == "norm" else value.args
     return sorted(found, key=lambda value: value.order)
+
+
+@cache
+def scalar_inputs(roots: tuple[Value, ...]) -> tuple[Value, ...]:
+    """The scalars that the element-wise part of `roots` reads."""
+    read = (arg for value in schedule(roots) if value.elementwise for arg in value.args)
+    return tuple(dict.fromkeys(arg for arg in read if not arg.elementwise))

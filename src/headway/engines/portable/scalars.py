@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headway.engines.portable.foreach import if_less
 from headway.engines.storage import compute_dtype, widest_dtype
-from headway.rules.program import schedule
+from headway.rules.program import scalar_inputs, schedule
 from headway.rules.symbols import Value
 
 # On NumPy's floats, which give infinity or NaN where Python's would raise.
@@ -39,7 +39,7 @@ def scalars_of(
     numbers: Sequence[Any] = (),
     norms: Mapping[Value, Tensor] | None = None,
 ) -> dict[Value, Any]:
-    """Numbers, or tensors to go with `like` where they depend on something on its device."""
+    """The `scalar_inputs`: numbers, or tensors where they depend on something on a device."""
 
     def on_device(x: Tensor | float) -> Tensor:
         if isinstance(x, Tensor):
@@ -63,7 +63,8 @@ def scalars_of(
             function = if_less if value.op == "if_less" else getattr(torch, value.op)
             known[value] = function(*(on_device(known[arg]) for arg in value.args))
     real = compute_dtype(like.dtype).to_real()
-    return {value: x.to(real) if isinstance(x, Tensor) else x for value, x in known.items()}
+    inputs = {value: known[value] for value in scalar_inputs(roots)}
+    return {value: x.to(real) if isinstance(x, Tensor) else x for value, x in inputs.items()}
 
 
 @cache

@@ -7,7 +7,7 @@ import triton
 
 from headway.engines.flat.survey import ADDRESSES
 from headway.engines.triton.operations import FORMATS, constant, expression
-from headway.rules.program import Program, schedule
+from headway.rules.program import Program, scalar_inputs, schedule
 from headway.rules.symbols import Value
 
 _MODULE = """
@@ -70,7 +70,7 @@ class Source:
         everything = schedule([*program.outputs, *program.measured])
         self._names = {value: f"v{index}" for index, value in enumerate(everything)}
         self.width = ADDRESSES + len(self._formats)
-        self.scalars = [x for x in _scalar_inputs(program.outputs) if x.op != "constant"]
+        self.scalars = [x for x in scalar_inputs(program.outputs) if x.op != "constant"]
 
     def text(self, block: int, piece: int) -> str:
         program, norms = self._program, len(self._program.norms)
@@ -96,7 +96,7 @@ class Source:
     def _sum_squares(self) -> list[str]:
         measured, carried = self._program.measured, self._program.carried
         lines = self._scalar_lines(measured)
-        lines += [f"{self._names[x]}n = {self._narrowed(x)}" for x in _scalar_inputs(measured)]
+        lines += [f"{self._names[x]}n = {self._narrowed(x)}" for x in scalar_inputs(measured)]
         lines += self._element_lines((), {i: x for i, x in enumerate(measured) if i not in carried})
         if carried:
             lines.append("if tl.load(line + CARRIED) == 0:")
@@ -107,7 +107,7 @@ class Source:
 
     def _store_results(self, carried: Mapping[int, int]) -> list[str]:
         outputs, lines = self._program.outputs, []
-        for x in _scalar_inputs(outputs):
+        for x in scalar_inputs(outputs):
             value = f"tl.load({self._cell(x)})" if x in self.scalars else constant(x, self._real)
             lines.append(f"{self._names[x]}n = {value}")
         return lines + self._element_lines(outputs, {i: outputs[at] for i, at in carried.items()})
@@ -176,9 +176,3 @@ class Source:
                 return "tl.load(line + STEP).to(tl.int32)"
         args = [self._names[x] + "n" * (not x.elementwise) for x in value.args]
         return expression(value, args, self._real)
-
-
-def _scalar_inputs(roots: Sequence[Value]) -> list[Value]:
-    """The scalars that the element-wise part of `roots` reads."""
-    read = (arg for value in schedule(roots) if value.elementwise for arg in value.args)
-    return list(dict.fromkeys(arg for arg in read if not arg.elementwise))
