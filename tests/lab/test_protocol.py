@@ -85,6 +85,21 @@ def test_a_metric_can_be_the_objective(tmp_path, is_backwards):
     assert ("Training mostly raised mine" in repr(result)) == is_backwards
 
 
+def test_accuracy_leaves_padding_out():
+    scores = torch.eye(3)[[0, 1, 2, 2, 0]]
+    assert lab.accuracy(nn.Identity(), (scores, torch.tensor([0, 1, 2, 0, -100]))) == 0.75
+
+
+@pytest.mark.parametrize(
+    ("scores", "targets"),
+    [((4,), (4,)), ((4, 1), (4,)), ((4, 1), (4, 1)), ((4, 3), (4, 1)), ((4, 4), (4, 4))],
+    ids=str,
+)
+def test_accuracy_refuses_what_would_broadcast_to_a_wrong_number(scores, targets):
+    with pytest.raises(LabError, match="a score for each class"):
+        lab.accuracy(nn.Identity(), (torch.ones(scores), torch.ones(targets)))
+
+
 def test_the_muons_spare_embeddings_unless_the_workload_has_groups(tmp_path):
     data = [(toy.targets, toy.targets)]
     changes = {

@@ -87,10 +87,18 @@ class Workload:
 
 
 def accuracy(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-    """A metric for batches of inputs and class indices."""
+    """A metric for batches of inputs and class indices, shaped as for `cross_entropy`.
+
+    Targets of -100 are padding, and do not count.
+    """
     inputs, targets = _pair(batch, "this metric")
-    correct: Tensor = model(inputs).argmax(dim=1) == targets
-    return correct.float().mean()
+    scores: Tensor = model(inputs)
+    if scores.ndim < 2 or scores.size(1) < 2 or scores[:, 0].shape != targets.shape:
+        raise LabError(
+            f"accuracy needs a score for each class along dimension 1, and class indices, but got "
+            f"shapes {tuple(scores.shape)} and {tuple(targets.shape)}; write a metric of your own"
+        )
+    return (scores.argmax(dim=1) == targets).sum() / (targets.long() != -100).sum()
 
 
 def error_rate(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
