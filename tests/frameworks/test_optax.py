@@ -82,6 +82,7 @@ def test_every_update_matches_the_paper_from_the_first(name, settings, dtype, to
         (ours.adamaxt(0.1, trend=False), optax.adamax(0.1)),
         (ours.adadeltat(0.1, trend=False), optax.adadelta(0.1)),
         (ours.rmspropt(0.1, trend=False), optax.rmsprop(0.1, eps_in_sqrt=False)),
+        (ours.acutum(0.1, None), optax.sgd(0.1)),
     ],
 )
 def test_without_the_trend_it_is_optaxs(mine, theirs):
@@ -89,8 +90,82 @@ def test_without_the_trend_it_is_optaxs(mine, theirs):
         assert_close(run(mine, dtype=np.float64), run(theirs, dtype=np.float64), 1e-12)
 
 
+RATE, MASK = optax.linear_schedule(0.1, 0.0, 4), {"weight": True, "bias": False}
+
+
+@pytest.mark.parametrize(
+    ("mine", "theirs", "arguments", "keywords"),
+    [
+        (
+            ours.adamwt,
+            optax.adamw,
+            (RATE, 0.8, 0.9, 0.1, 0.0, None, 0.5, MASK),
+            {"nesterov": False},
+        ),
+        (ours.rmspropt, optax.rmsprop, (RATE, 0.8, 0.1, 0.0, False), {"momentum": 0.9}),
+        (ours.adadeltat, optax.adadelta, (), {}),
+        (ours.adadeltat, optax.adadelta, (RATE, 0.8, 0.1, 0.5), {"weight_decay_mask": MASK}),
+    ],
+)
+@pytest.mark.parametrize("wrap", [lambda build: build, optax.inject_hyperparams])
+def test_a_swapped_call_means_the_same(mine, theirs, arguments, keywords, wrap):
+    expected = run(wrap(theirs)(*arguments, **keywords))
+    assert_close(run(wrap(mine)(*arguments, **keywords, trend=False)), expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_settings_rounded_to_16_bits_are_refused(name):
+    build, params = getattr(ours, name), tree(99, jnp.bfloat16)
+    with pytest.raises(TypeError, match=r"hyperparam_dtype=jnp\.float32"):
+        optax.inject_hyperparams(build)(0.1).init(params)
+    wide = optax.inject_hyperparams(build, hyperparam_dtype=jnp.float32)(0.1)
+    assert all(jnp.isfinite(x).all() for x in run(wide, dtype=jnp.bfloat16).values())
+
+
+def test_a_leaf_without_a_gradient_is_left_as_it_is():
+    optimizer = ours.scale_by_acutum(norm="global")
+    _, before = optimizer.update(tree(0), optimizer.init(tree(0)))
+    updates, after = optimizer.update(tree(1) | {"bias": None}, before)
+    old, new = (state.slots["momentum_buffer"] for state in (before, after))
+    grad, m = tree(1)["weight"], old["weight"]
+    assert_close(updates["weight"], grad + np.linalg.norm(grad) / np.linalg.norm(m) * m)
+    assert updates["bias"] is None
+    assert new["bias"] is old["bias"]
+
+
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
+@pytest.mark.parametrize("name", ["adamt", "acutum"])
+def test_derivatives_through_updates_from_zero_state_and_zero_gradients(name, differentiate):
+    def final(rate):
+        optimizer, params = getattr(ours, name)(rate), [jnp.array([1.0, 2.0]), jnp.zeros(2)]
+
+        def step(carried, _):
+            updates, state = optimizer.update([x * x for x in carried[0]], carried[1])
+            return (optax.apply_updates(carried[0], updates), state), None
+
+        return sum(jax.lax.scan(step, (params, optimizer.init(params)), length=3)[0][0]).sum()
+
+    with jax.enable_x64():
+        slope = (final(0.1 + 1e-6) - final(0.1 - 1e-6)) / 2e-6
+        assert_close(differentiate(final)(0.1), slope)
+
+
+def test_a_small_update_of_float32_survives_float16_gradients():
+    optimizer, param = ours.adamt(1e-8, trend=False), jnp.ones(())
+    update, _ = optimizer.update(param.astype(jnp.float16), optimizer.init(param), param)
+    assert update == pytest.approx(-1e-8, rel=1e-6, abs=0)
+
+
+def test_strict_promotion():
+    expected = run(ours.acutum(0.1), dtype=jnp.bfloat16)
+    with jax.numpy_dtype_promotion("strict"):
+        assert jax.tree.all(
+            jax.tree.map(jnp.array_equal, run(ours.acutum(0.1), dtype=jnp.bfloat16), expected)
+        )
+
+
 def test_schedules_masks_and_chains():
-    rate, mask = optax.linear_schedule(0.1, 0.0, 4), {"weight": True, "bias": False}
+    rate, mask = RATE, MASK
     blocks = (
         ours.scale_by_adamt(),
         optax.add_decayed_weights(0.5, mask),
@@ -170,6 +245,9 @@ def test_donated_state_is_updated_without_copies():
         (lambda: ours.adamt(0.1, b1=1.0), r"betas must be two numbers in \[0, 1\)"),
         (lambda: ours.adamt(float("nan")), "learning_rate must be"),
         (lambda: ours.acutum(0.1, norm="layer"), "norm must be"),
+        (lambda: ours.acutum(0.1, 0.9, True), "acutum has only nesterov=False"),
+        (lambda: ours.adamwt(0.1, mu_dtype=jnp.bfloat16), "only mu_dtype=float32"),
+        (lambda: optax.inject_hyperparams(ours.adamt)(0.1, eps_root=1.0).init(0.0), "eps_root"),
     ],
 )
 def test_bad_settings(build, message):

@@ -27,6 +27,20 @@ def test_rules_that_read_the_parameters(update, by_hand):
         transformation.update(grads, state)
 
 
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda param, grad, state, t: param + -grad,
+        lambda param, grad, state, t: -grad + param,
+        lambda param, grad, state, t: param - grad / 2 - grad / 2,
+        lambda param, grad, state, t: (1 - 0 * t) * param - grad,
+    ],
+)
+def test_a_small_step_is_not_lost_beside_a_large_parameter(update):
+    transformation, param, grad = scale_by_rule(Rule("SGD", update)), *jnp.array([100.0, 1e-6])
+    assert transformation.update(grad, transformation.init(param), param)[0] == grad
+
+
 def test_it_clips_and_maximizes():
     rule = Rule("SGD", lambda param, grad, state, t: param - grad)
     transformation = scale_by_rule(rule, max_grad_norm=1.0, maximize=True)

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 if find_spec("optax") is None:
     raise ImportError("optax is missing; run: pip install 'headway[jax]'")
 
+from headway.optax.adapter import RuleState, scale_by_rule
 from headway.optax.aliases import acutum, adadeltat, adamaxt, adamt, adamwt, rmspropt
-from headway.optax.interpreter import RuleState, scale_by_rule
 from headway.optax.transforms import (
     scale_by_acutum,
     scale_by_adadeltat,

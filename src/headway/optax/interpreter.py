@@ -1,20 +1,29 @@
-"""Runs any rule on a tree of JAX arrays."""
+"""Runs any program on JAX arrays."""
 
 import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from headway.rules.program import Program, column
-from headway.rules.rule import Rule
-from headway.rules.settings import Unread
+from headway.rules.program import Program
 from headway.rules.symbols import Value
+
+
+@jax.custom_jvp
+def _sqrt(x: Any) -> Any:
+    """Has slope zero at zero, so that one can differentiate through an update from zero state."""
+    return jnp.sqrt(x)
+
+
+@_sqrt.defjvp
+def _sqrt_and_slope(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    root = _sqrt(*primals)
+    return root, jnp.where(root == 0, 0, tangents[0] / jnp.where(root == 0, 1, 2 * root))
+
 
 # Python's operators where there is one, so that settings stay in float64 as long as they can.
 _OPS: dict[str, Callable[..., Any]] = {
@@ -26,7 +35,7 @@ _OPS: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "abs": abs,
     "reciprocal": lambda x: 1 / x,
-    "sqrt": jnp.sqrt,
+    "sqrt": _sqrt,
     "maximum": jnp.maximum,
     "minimum": jnp.minimum,
     "at_least": jnp.maximum,
@@ -37,64 +46,7 @@ _OPS: dict[str, Callable[..., Any]] = {
 }
 
 
-class RuleState(NamedTuple):
-    """The number of updates so far, and a tree like the parameters for each of a rule's slots."""
-
-    count: jax.Array  # type: ignore[assignment]
-    slots: dict[str, optax.Params]
-
-
-def scale_by_rule(rule: Rule, **settings: Any) -> optax.GradientTransformation:
-    """What `rule` takes from the parameters, with `lr` 1 and `weight_decay` 0 unless given.
-
-    Chained with `optax.scale_by_learning_rate`, that is the whole optimizer if its step is
-    proportional to `lr`. `update` needs `params` only if the step depends on them. Settings can be
-    JAX arrays, as under `optax.inject_hyperparams`, and are then not checked.
-    """
-    if not isinstance(rule, Rule):
-        raise TypeError(f"scale_by_rule takes a Rule, such as an optimizer's `rule`, got {rule!r}")
-    if unknown := settings.keys() - rule.settings.keys():
-        raise TypeError(f"{rule.name} has no setting {min(unknown)!r}")
-    given = jax.tree.map(lambda x: Unread(x) if isinstance(x, jax.Array) else x, settings)
-    whole, numbers = rule.read({"lr": 1.0, "weight_decay": 0.0, "maximize": False} | given)
-    if whole.stages:
-        raise TypeError(f"{rule.name} orthogonalizes, which headway.optax cannot")
-    program = replace(whole, outputs=(_descent(whole.outputs[0]), *whole.outputs[1:]))
-    needs_params = "param" in program.columns_read
-
-    def init(params: optax.Params) -> RuleState:
-        def zeros(param: jax.Array) -> jax.Array:
-            # Rounded to nearest in 16 bits, a second moment would never decay.
-            return jnp.zeros_like(param, jnp.promote_types(jnp.result_type(param), jnp.float32))
-
-        slots = {name: jax.tree.map(zeros, params) for name in program.slots}
-        return RuleState(jnp.zeros([], jnp.int32), slots)
-
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[optax.Updates, RuleState]:
-        count = jnp.asarray(optax.safe_increment(state.count))
-        tree: Any
-        grads, tree = jax.tree.flatten(updates)
-        slots = (tree.flatten_up_to(state.slots[name]) for name in program.slots)
-        if needs_params and params is None:
-            raise ValueError(f"{rule.name}'s step depends on the parameters: pass them to update")
-        points = tree.flatten_up_to(params) if needs_params else grads  # which are then not read
-        results = _step(program, numbers, count, list(zip(points, *slots, grads, strict=True)))
-        directions, *new = (
-            tree.unflatten([row[index] for row in results]) for index in range(len(program.outputs))
-        )
-        return directions, RuleState(count, dict(zip(program.slots, new, strict=True)))
-
-    return optax.GradientTransformation(init, update)
-
-
-def _descent(new: Value) -> Value:
-    """The old parameter minus the `new` one, if possible without cancellation."""
-    if new.op == "sub" and new.args[0].name == "param" and new.args[1].elementwise:
-        return new.args[1]
-    return column("param") - new
-
-
-def _step(
+def step(
     program: Program, numbers: Sequence[Any], count: jax.Array, rows: list[tuple[Any, ...]]
 ) -> list[list[jax.Array]]:
     """For each row of a parameter, its slots and its gradient, its direction and its new slots."""
@@ -106,18 +58,19 @@ def _step(
         columns = dict(zip(program.columns, values, strict=False))
         leaves.append(_Leaf(program, columns, numbers, count, scalars[columns["grad"].dtype]))
     if program.clips:
-        numbers.append(jnp.sqrt(sum(jnp.sum(leaf.columns["grad"] ** 2) for leaf in leaves)))
+        numbers.append(_sqrt(sum(jnp.sum(leaf.columns["grad"] ** 2) for leaf in leaves)))
 
     for norm in program.norms:
         squares = [jnp.sum(leaf[norm.args[0]] ** 2) for leaf in leaves]
         total = sum(squares) if program.is_global else None
         for leaf, own in zip(leaves, squares, strict=True):
-            leaf[norm] = jnp.sqrt(own if total is None else total)
+            leaf[norm] = _sqrt(own if total is None else total)
 
     results = []
     for row, leaf in zip(rows, leaves, strict=True):
         outputs = (leaf[value] for value in program.outputs)
-        results.append(list(map(_like, outputs, (row[-1], *row[1:-1]))))
+        dtypes = jnp.result_type(row[0], row[-1]), *map(jnp.result_type, row[1:-1])
+        results.append(list(map(_in_dtype, outputs, dtypes)))
         leaf.clear()  # outside `jit`, its temporaries are real
     return results
 
@@ -184,6 +137,5 @@ def _as_real(x: jax.Array) -> jax.Array:
     return jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x
 
 
-def _like(x: jax.Array, original: Any) -> jax.Array:
-    whole = jax.lax.complex(*x) if jnp.iscomplexobj(original) else x
-    return whole.astype(jnp.result_type(original))
+def _in_dtype(x: jax.Array, dtype: Any) -> jax.Array:
+    return (jax.lax.complex(*x) if jnp.issubdtype(dtype, jnp.complexfloating) else x).astype(dtype)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from optax import GradientTransformation
 
-from headway.optax.interpreter import scale_by_rule
+from headway.optax.adapter import scale_by_rule
 from headway.rules.acutum import ACUTUM
 from headway.rules.adamt import ADAMT
 from headway.rules.trend_family import ADADELTAT, ADAMAXT, RMSPROPT
@@ -31,13 +31,14 @@ def scale_by_adamt(
 
 
 def scale_by_acutum(
-    momentum: float = 1.0,
+    momentum: float | None = 1.0,
     eps: float = 1e-8,
     *,
     norm: Literal["tensor", "global"] = "tensor",
     momentum_decay: float | Literal["1/t"] = 1.0,
 ) -> GradientTransformation:
     """The gradient plus a momentum that is rescaled to its length: see `headway.Acutum`."""
+    momentum = 0.0 if momentum is None else momentum  # as in `optax.sgd`
     return scale_by_rule(ACUTUM, **locals())
 
 
