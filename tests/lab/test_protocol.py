@@ -92,7 +92,14 @@ def test_accuracy_leaves_padding_out():
 
 @pytest.mark.parametrize(
     ("scores", "targets"),
-    [((4,), (4,)), ((4, 1), (4,)), ((4, 1), (4, 1)), ((4, 3), (4, 1)), ((4, 4), (4, 4))],
+    [
+        ((4,), (4,)),
+        ((4, 1), (4,)),
+        ((4, 1), (4, 1)),
+        ((4, 3), (4, 1)),
+        ((4, 4), (4, 4)),
+        ((4, 3, 3), (4, 3)),
+    ],
     ids=str,
 )
 def test_accuracy_refuses_what_would_broadcast_to_a_wrong_number(scores, targets):
@@ -198,6 +205,7 @@ SPENT = iter([(toy.inputs, toy.targets)])
         ({"workload": {"objective": "acuracy"}}, "did you mean 'accuracy'"),
         ({"workload": {"objective": "accuracy"}}, "minimised, so use `error_rate`"),
         ({"budgets": 0.5}, "a list of fractions"),
+        ({"workload": {"schedule": lambda progress: 1 - 2 * progress}}, "schedule gives -0.05"),
         ({"workload": {"metrics": [lab.accuracy]}}, "must be a dictionary"),
         ({"workload": {"metrics": {"x": lambda model, batch: batch[1]}}}, "'x' must give one"),
         ({"workload": {"validation": [{0: toy.inputs, 1: toy.targets}]}}, "this dict is not"),

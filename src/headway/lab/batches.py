@@ -1,15 +1,14 @@
 """Reads a workload's data so that a seed alone decides what comes out."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
 from headway.lab.errors import LabError
@@ -67,15 +66,6 @@ def endless(data: Data, seed: int, device: torch.device) -> Iterator[Any]:
 def stop_workers(data: object) -> None:
     if isinstance(data, DataLoader):
         data._iterator = None
-
-
-def tensors_in(batch: Any) -> list[Tensor]:
-    plain = dict(batch) if isinstance(batch, Mapping) else batch
-    return [leaf for leaf in tree_leaves(plain) if isinstance(leaf, Tensor)]
-
-
-def size_of(batch: Any) -> int:
-    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 1)
 
 
 def _reseed(loader: DataLoader[Any]) -> None:

@@ -1,9 +1,10 @@
 """The optimizers that can be compared, each with its search space."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -54,10 +55,13 @@ class Contender:
 
     def build(self, params: Any, trial: Mapping[str, Any]) -> Optimizer:
         try:
-            return self.factory(params, **fill(self.space, trial))
+            optimizer = self.factory(params, **fill(self.space, trial))
         except Exception as error:
             error.add_note(f"While building {self.source(trial, '...')}")
             raise
+        if _needs_a_closure(optimizer):
+            raise LabError(f"{self.name} needs a closure, but a study's step has one gradient")
+        return optimizer
 
     def params_of(self, model: nn.Module, workload: Workload) -> Any:
         return (workload.groups or self.groups or nn.Module.parameters)(model)
@@ -70,8 +74,23 @@ class Contender:
             factory = factory.func
         own = f"{_name_of(self.groups, f'{self.name}.groups')}(model)"
         params = params or (own if self.groups else "model.parameters()")
-        arguments = "".join(f", {key}={value!r}" for key, value in settings.items())
+        arguments = "".join(f", {key}={_literal(value)}" for key, value in settings.items())
         return f"{_name_of(factory, f'{self.name}.factory')}({params}{arguments})"
+
+
+def set_mode(optimizer: Optimizer, mode: Literal["train", "eval"]) -> None:
+    """A schedule-free optimizer is trained at one point, and evaluated at another."""
+    if hasattr(optimizer, mode):
+        getattr(optimizer, mode)()
+
+
+def _needs_a_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def _literal(value: Any) -> str:
+    return f"torch.tensor({value.tolist()})" if isinstance(value, Tensor) else repr(value)
 
 
 def _name_of(function: Any, otherwise: str) -> str:
@@ -139,6 +158,10 @@ def resolve(entries: Sequence[str | Contender] | str, params: Sequence[Tensor]) 
     for entry in entries:
         if isinstance(entry, str):
             entry = look_up("optimizer", entry.lower(), BUILT_IN)
+            if any(p.grad is not None and p.grad.is_sparse for p in params):
+                raise LabError(
+                    f"{entry.name} needs dense gradients; build layers with sparse=False"
+                )
             if "fused" in entry.space and not can_fuse:
                 space = {key: value for key, value in entry.space.items() if key != "fused"}
                 entry = replace(entry, space=space | _FOREACH)

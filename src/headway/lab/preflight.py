@@ -1,111 +1,167 @@
 """Tries a workload for a moment, to catch mistakes before any long work and to know it again."""
 
-import hashlib
 import math
-import re
-from collections.abc import Iterable, Sized
+from collections.abc import Sized
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from headway.lab.batches import endless, one_pass, own_randomness, seed_everything, tensors_in
-from headway.lab.contenders import Contender
+from headway.lab.batches import endless, one_pass, own_randomness, seed_everything
+from headway.lab.building import build_model, evaluating
+from headway.lab.contenders import Contender, set_mode
+from headway.lab.contents import arrays_in, copy_of, digest, without_addresses
 from headway.lab.errors import LabError
+from headway.lab.records import are_close
 from headway.lab.search import Trial
-from headway.lab.training import build_model, thread_count
-from headway.lab.workload import Data, Workload
+from headway.lab.training import thread_count
+from headway.lab.workload import Data, Measure, Workload, apply_measure
+
+_USE_GLOBAL = "draw from the global generators of torch, NumPy or random, which each run seeds"
 
 
-def examine(workload: Workload, device: torch.device) -> tuple[dict[str, Any], list[Tensor]]:
-    """The workload's fingerprint and a model's parameters; LabError if runs cannot be paired."""
-    with own_randomness(device), thread_count(1), torch.enable_grad():
-        (model, batches, loss), (other, other_batches, _) = (
-            _start(workload, device) for _ in range(2)
-        )
+class Preflight:
+    """Raises LabError if runs could not be paired, and leaves the user's data as it was.
+
+    Attributes:
+        workload: The one to run. If its functions write to their batches, they now get copies.
+        fingerprint: What an edit to the workload would probably change.
+        params: A model's parameters, with their first gradients.
+    """
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.workload, self._device, self._writes_to_batches = workload, device, False
+        with own_randomness(device), thread_count(1), torch.enable_grad():
+            model, other = (build_model(workload, 0, device) for _ in range(2))
+            batches, loss = self._start_twice(model, other)
+            loss.backward()
+            self.params = list(model.parameters())
+            grads = [x.grad.to_dense().norm() for x in self.params if x.grad is not None]
+            self.fingerprint: dict[str, Any] = {
+                "model": digest(repr(model)),
+                "parameter count": sum(param.numel() for param in self.params),
+                "parameter groups": _groups(workload, model),
+                "metrics": list(workload.metrics),
+                "training data": _summary(workload.train, batches),
+                "first loss": loss.item(),
+                "first gradient": torch.stack(grads).norm().item(),
+                **self._evaluate(model, "validation", workload.validation),
+                **({} if workload.test is None else self._evaluate(model, "test", workload.test)),
+            }
+        if self._writes_to_batches:
+            metrics = {name: partial(_on_a_copy, x) for name, x in workload.metrics.items()}
+            on_a_copy: Any = partial(_on_a_copy, workload.loss)
+            self.workload = replace(workload, loss=on_a_copy, metrics=metrics)
+
+    def first_steps(self, contender: Contender, trial: Trial) -> dict[str, float | str]:
+        """What an optimizer makes of a few fixed gradients, by which an edit to it is noticed."""
+        with own_randomness(self._device), thread_count(1), torch.enable_grad():
+            model = build_model(self.workload, 0, self._device)
+            self._start(model)[1].backward()
+            grads = {param: param.grad for param in model.parameters() if param.grad is not None}
+            starts = [param.detach().clone() for param in grads]
+            optimizer = contender.build(contender.params_of(model, self.workload), trial)
+            set_mode(optimizer, "train")
+            for step, scale in enumerate([1.0, 3.0, 0.1, 1.0]):
+                for param, real in grads.items():  # whose last bits a GPU need not repeat
+                    made_up = torch.empty_like(param).copy_(scale * _wave(param, step))
+                    param.grad = real if real.is_sparse else made_up
+                optimizer.step()
+        movement = descent = 0.0
+        for param, start in zip(grads, starts, strict=True):
+            move = (start - param.detach()).cpu().real.double()
+            movement += move.abs().sum().item()
+            descent += (move * _wave(param, 0)).sum().item()
+        totals = {"movement": movement, "descent": descent}
+        return {f"{name} under {contender.name}": _storable(x) for name, x in totals.items()}
+
+    def _start_twice(self, model: nn.Module, other: nn.Module) -> tuple[list[Any], Tensor]:
         trained = {id(param) for param in model.parameters() if param.requires_grad}
         if not trained.isdisjoint(map(id, other.parameters())):
             raise LabError(
                 "the model function returns the same parameters each time; build new ones"
             )
-        if _digest(model.parameters()) != _digest(other.parameters()):
+        if digest([*model.parameters()]) != digest([*other.parameters()]):
             raise LabError(f"the model's initial weights differ for one seed; {_USE_GLOBAL}")
-        if _digest(tensors_in(batches)) != _digest(tensors_in(other_batches)):
+
+        others = set(other.buffers())
+        shared = {name: (x, x.clone()) for name, x in model.named_buffers() if x in others}
+        (batches, loss), (other_batches, other_loss) = self._start(model), self._start(other)
+        if changed := [name for name, (x, old) in shared.items() if digest(x) != digest(old)]:
+            for buffer, old in shared.values():
+                buffer.copy_(old)
+            raise LabError(
+                f"all the models share {changed[0]!r}, which training changes; "
+                "copy its module in the model function, or put it in eval mode"
+            )
+        if digest(batches) != digest(other_batches):
             raise LabError(f"the training batches differ for one seed; {_USE_GLOBAL}")
+        if not are_close(loss.item(), other_loss.item()):
+            raise LabError(
+                f"the first loss differs for one seed; keep nothing between runs, and {_USE_GLOBAL}"
+            )
+        return batches, loss
 
-        loss.backward()
-        grads = [
-            param.grad.to_dense().norm() for param in model.parameters() if param.grad is not None
-        ]
-        fingerprint = {
-            "model": _hash(without_addresses(repr(model)).encode()),
-            "parameter count": sum(param.numel() for param in model.parameters()),
-            "parameter groups": _groups(workload, model),
-            "metrics": list(workload.metrics),
-            "training data": _summary(workload.train, batches),
-            "first loss": loss.item(),
-            "first gradient": torch.stack(grads).norm().item(),
-        }
-        for role, data in ("validation", workload.validation), ("test", workload.test):
-            if data is not None:
-                seed_everything(0)
-                fingerprint[f"{role} data"] = _summary(data, next(one_pass(data, role, device)))
-    return fingerprint, list(model.parameters())
+    def _start(self, model: nn.Module) -> tuple[list[Any], Tensor]:
+        batches = list(islice(endless(self.workload.train, 0, self._device), 2))
+        loss = self._measure("loss", model, batches[0])
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise LabError("the loss must be a tensor of one number that depends on the parameters")
+        if not loss.isfinite():
+            raise LabError(f"the untrained model's loss is {loss.item()}")
+        return batches, loss
+
+    def _evaluate(self, model: nn.Module, role: str, data: Data) -> dict[str, float | str]:
+        seed_everything(0)
+        batch = next(one_pass(data, role, self._device))
+        facts: dict[str, float | str] = {f"{role} data": _summary(data, batch)}
+        with evaluating(model):
+            for name in self.workload.measures:
+                if (value := torch.as_tensor(self._measure(name, model, batch))).numel() != 1:
+                    raise LabError(f"the metric {name!r} must give one number for a batch")
+                facts[f"first {role} {name}"] = _storable(float(value))
+        return facts | {f"first {role} weight": _storable(float(self.workload.weight(batch)))}
+
+    def _measure(self, name: str, model: nn.Module, batch: Any) -> Any:
+        before = _condition(copy := copy_of(batch))
+        try:
+            value = apply_measure(self.workload.measures[name], model, copy)
+        except LabError:
+            raise
+        except Exception as error:
+            error.add_note(
+                f"headway calls {name!r} with (model, batch), unless it is one of torch's criteria."
+                if model.training
+                else f"headway calls {name!r} with (model, batch) and, to evaluate, without "
+                "gradients. If it needs them, decorate it with @torch.enable_grad()."
+            )
+            raise
+        self._writes_to_batches |= _condition(copy) != before
+        return value
 
 
-def first_steps(
-    workload: Workload, contender: Contender, trial: Trial, device: torch.device
-) -> dict[str, float | str]:
-    """What an optimizer makes of a few fixed gradients, by which an edit to it is noticed."""
-    with own_randomness(device), thread_count(1), torch.enable_grad():
-        model, _, loss = _start(workload, device)
-        loss.backward()
-        grads = {param: param.grad for param in model.parameters() if param.grad is not None}
-        starts = [param.detach().clone() for param in grads]
-        optimizer = contender.build(contender.params_of(model, workload), trial)
-        for step, scale in enumerate([1.0, 3.0, 0.1, 1.0]):
-            for param, real in grads.items():  # whose last bits a GPU need not repeat
-                made_up = torch.empty_like(param).copy_(scale * _wave(param, step))
-                param.grad = real if real.is_sparse else made_up
-            optimizer.step()
-    movement = descent = 0.0
-    for param, start in zip(grads, starts, strict=True):
-        move = (start - param.detach()).cpu().real.double()
-        movement += move.abs().sum().item()
-        descent += (move * _wave(param, 0)).sum().item()
-    totals = {"movement": movement, "descent": descent}
-    return {
-        f"{name} under {contender.name}": total if math.isfinite(total) else "not finite"
-        for name, total in totals.items()
-    }
+def _condition(batch: Any) -> tuple[str, list[int]]:
+    """Versions show a write that happened to change nothing this time."""
+    return digest(batch), [x._version for x in arrays_in(batch) if isinstance(x, Tensor)]
+
+
+def _on_a_copy(measure: Measure, model: nn.Module, batch: Any) -> Any:
+    return apply_measure(measure, model, copy_of(batch))
+
+
+def _storable(number: float) -> float | str:
+    return number if math.isfinite(number) else "not finite"
 
 
 def _wave(param: Tensor, step: int) -> Tensor:
     return 0.01 * (torch.arange(param.numel()).view(param.shape) % (7 + step) - 2.5)
 
 
-def without_addresses(text: str) -> str:
-    """A repr that is the same in every process."""
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
-
-
-_USE_GLOBAL = "draw from the global generators of torch, NumPy or random, which each run seeds"
-
-
-def _start(workload: Workload, device: torch.device) -> tuple[torch.nn.Module, list[Any], Tensor]:
-    model = build_model(workload, 0, device)
-    batches = list(islice(endless(workload.train, 0, device), 2))
-    loss = workload.compute_loss(model, batches[0])  # this also gives lazy modules their weights
-    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
-        raise LabError("the loss must be a tensor of one number that depends on the parameters")
-    if not loss.isfinite():
-        raise LabError(f"the untrained model's loss is {loss.item()}")
-    return model, batches, loss
-
-
-def _groups(workload: Workload, model: torch.nn.Module) -> str:
+def _groups(workload: Workload, model: nn.Module) -> str:
     groups = list(workload.groups(model)) if workload.groups else []
     settings, ours = [], set(map(id, model.parameters()))
     for group in groups:
@@ -125,16 +181,4 @@ def _summary(data: Data, first: Any) -> str:
     if isinstance(data, Sized):
         with suppress(TypeError):  # a DataLoader over a stream has __len__, and raises in it
             length = str(len(data))
-    return f"{length} batches that start with {_digest(tensors_in(first))}"
-
-
-def _digest(tensors: Iterable[Tensor]) -> str:
-    flat = (x.detach().cpu().to_dense().resolve_conj().contiguous().view(-1) for x in tensors)
-    return _hash(*(x.view(torch.uint8).numpy() for x in flat))
-
-
-def _hash(*parts: Any) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()[:12]
+    return f"{length} batches that start with {digest(first)}"

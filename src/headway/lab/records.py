@@ -1,5 +1,6 @@
 """What a study stores: its plan, and one record for each run."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -58,3 +59,8 @@ class Plan:
     schedule: list[float]  # the learning rate's multiplier at evenly spaced points
     fingerprint: dict[str, Any]
     entries: list[Entry]
+
+
+def are_close(first: float, second: float) -> bool:
+    """A fingerprint's measured numbers move a little with the hardware."""
+    return math.isclose(first, second, rel_tol=1e-4)

@@ -1,7 +1,6 @@
 """A study's folder. Each file appears whole or not at all, so a kill loses only runs in flight."""
 
 import json
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from headway.lab.errors import LabError
-from headway.lab.records import Plan, Run, RunSpec
+from headway.lab.records import Plan, Run, RunSpec, are_close
 
 FORMAT = 1
 OUTPUTS = ("runs", "in-flight", "results.json", "report.html", "curves.png")
@@ -117,17 +116,11 @@ def _read(path: Path, kind: type[T], remedy: str) -> T:
 
 
 def _difference(saved: Plan, asked: Plan) -> str | None:
-    old, new = _facts(saved), _facts(asked)
-    for name in old | new:
-        was, now = old.get(name), new.get(name)
-        # The fingerprint's measured numbers move a little with the hardware.
-        if (
-            isinstance(was, float)
-            and isinstance(now, float)
-            and math.isclose(was, now, rel_tol=1e-4)
-        ):
-            continue
-        if was != now:
+    """What the saved plan does not record is taken on trust."""
+    new = _facts(asked)
+    for name, was in _facts(saved).items():
+        now = new.get(name)
+        if not (are_close(was, now) if type(was) is float and type(now) is float else was == now):
             return f"{name} was {json.dumps(was)} and is now {json.dumps(now)}"
     return None
 

@@ -17,11 +17,13 @@ import msgspec
 import torch
 from tqdm import tqdm
 
-from headway.lab import built_in, contenders, preflight, protocol
+from headway.lab import built_in, contenders, protocol
 from headway.lab import workers as pools
 from headway.lab.comparison import Comparison, load
 from headway.lab.contenders import Contender
+from headway.lab.contents import without_addresses
 from headway.lab.errors import LabError, check_count, look_up
+from headway.lab.preflight import Preflight
 from headway.lab.records import Entry, Plan, Run, RunSpec
 from headway.lab.search import SEARCHES, Trial
 from headway.lab.space import Range, knobs
@@ -93,15 +95,16 @@ def compare(
     target = choose_device(device, must_be_here=not ray)
     here = torch.device("cpu") if ray else target
 
-    fingerprint, params = preflight.examine(workload, here)
-    found = {contender.name: contender for contender in contenders.resolve(optimizers, params)}
-    del params
+    tried = Preflight(workload, here)
+    workload, fingerprint = tried.workload, tried.fingerprint
+    found = {each.name: each for each in contenders.resolve(optimizers, tried.params)}
+    del tried.params
     if (total := len(found) * (trials + seeds * (1 + len(budgets)))) > MAX_RUNS:
         raise LabError(f"a study can have {MAX_RUNS:,} runs, and this one would have {total:,}")
     drawn = {name: draw(knobs(entry.space), trials, seed) for name, entry in found.items()}
     for name, contender in found.items():
         if contender.is_users:
-            fingerprint |= preflight.first_steps(workload, contender, drawn[name][0], here)
+            fingerprint |= tried.first_steps(contender, drawn[name][0])
     plan = Plan(
         workload=workload.name,
         optimizers=list(found),
@@ -153,6 +156,8 @@ def compare(
         )
     with store.locked():
         store.claim(plan)
+        if progress and saved:
+            print(f"Reusing the runs that are already in {store.folder}.", file=sys.stderr)
         with runner as run_all:
             _complete(plan, store, run_all, progress)
         comparison = load(store.folder)
@@ -208,7 +213,7 @@ def choose_device(name: str | torch.device | None, must_be_here: bool) -> torch.
 def _entry(contender: Contender, trials: list[Trial], workload: Workload) -> Entry:
     def written(value: Any) -> Any:
         is_plain = value is None or type(value) in (bool, int, float, str)
-        return value if is_plain else preflight.without_addresses(repr(value))
+        return value if is_plain else without_addresses(repr(value))
 
     tuned = knobs(contender.space)
     params = "workload.groups(model)" if workload.groups else None
@@ -219,7 +224,7 @@ def _entry(contender: Contender, trials: list[Trial], workload: Workload) -> Ent
             for name, knob in tuned.items()
         },
         trials=[{name: written(value) for name, value in trial.items()} for trial in trials],
-        sources=[preflight.without_addresses(contender.source(trial, params)) for trial in trials],
+        sources=[without_addresses(contender.source(trial, params)) for trial in trials],
     )
 
 

@@ -7,19 +7,20 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from headway.lab.batches import endless, one_pass, own_randomness, seed_everything, size_of
-from headway.lab.contenders import Contender
+from headway.lab.batches import endless, one_pass, own_randomness, seed_everything
+from headway.lab.building import build_model, evaluating
+from headway.lab.contenders import Contender, set_mode
 from headway.lab.environment import describe
 from headway.lab.errors import LabError
 from headway.lab.records import Curves, Run, RunSpec
 from headway.lab.snapshots import Snapshots
-from headway.lab.workload import Data, Workload
+from headway.lab.workload import Data, Workload, apply_measure
 
 CHECK_EVERY = 25  # steps between looks at the loss, each of which waits for the device
 BLOW_UP = 1e4  # a training loss this many times the untrained one has diverged
@@ -50,22 +51,6 @@ def run(
     )
 
 
-def build_model(workload: Workload, seed: int, device: torch.device) -> nn.Module:
-    seed_everything(seed)
-    model = workload.model()
-    if not isinstance(model, nn.Module):
-        raise LabError(
-            f"the model function must return a torch.nn.Module, got {type(model).__name__}"
-        )
-    for name, param in model.named_parameters():
-        if param.device.type not in ("cpu", device.type):
-            raise LabError(
-                f"the model's {name!r} is on {param.device}, but the study runs on {device}; "
-                "build it on the CPU, and it will be moved"
-            )
-    return model.to(device)
-
-
 @contextmanager
 def thread_count(threads: int) -> Iterator[None]:
     before = torch.get_num_threads()
@@ -85,7 +70,11 @@ class _Trainer:
             setup.trials[spec.contender][spec.index],
         )
         self.optimizer = contender.build(contender.params_of(self.model, self.workload), trial)
-        self.base_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
+        self.base_lrs: list[float] = []
+        if self.workload.schedule != "constant":
+            if any(group.get("lr") is None for group in self.optimizer.param_groups):
+                raise LabError(f"{contender.name} has no lr for the schedule to scale")
+            self.base_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.batches = endless(self.workload.train, spec.seed, device)
         self.steps: list[int] = []
         self.seconds: list[float] = []
@@ -104,17 +93,16 @@ class _Trainer:
 
         stops = {math.ceil(total * index / count) for index in range(1, count + 1)}
         for stop in sorted(stops - set(self.steps)):
-            start, began, summed = self.steps[-1], perf_counter(), 0.0
+            start, began, losses = self.steps[-1], perf_counter(), []
             for first in range(start, stop, CHECK_EVERY):
                 last = min(first + CHECK_EVERY, stop)
-                loss = self._take_steps(first, last)
+                losses += (latest := self._take_steps(first, last))
                 advance(last - first)
-                if not abs(loss) <= limit * (last - first):
+                if not -math.inf < sum(latest) <= limit * len(latest):
                     self.diverged_at = last
                     return
-                summed += loss
             seconds = self.seconds[-1] + perf_counter() - began
-            if not self._record(stop, seconds, summed / (stop - start)):
+            if not self._record(stop, seconds, fmean(losses) if losses else None):
                 self.diverged_at = stop
                 return
             if stop < total and snapshots.is_due:
@@ -133,11 +121,11 @@ class _Trainer:
         self.steps, self.seconds, self.curves = saved["progress"]
         deque(islice(self.batches, self.steps[-1]), maxlen=0)  # no iterable can seek, so replay
 
-    def _take_steps(self, first: int, last: int) -> float:
-        """Return the sum of their losses."""
+    def _take_steps(self, first: int, last: int) -> list[float]:
+        """Return their losses, less any NaN that did no harm, as from a batch of padding."""
         workload, optimizer, losses = self.workload, self.optimizer, []
         for step, batch in enumerate(islice(self.batches, last - first), first):
-            if workload.schedule != "constant":
+            if self.base_lrs:
                 multiplier = workload.multiplier((step + 0.5) / self.spec.steps)
                 for group, lr in zip(optimizer.param_groups, self.base_lrs, strict=True):
                     group["lr"] = lr * multiplier
@@ -147,13 +135,18 @@ class _Trainer:
             loss.backward()
             optimizer.step()
             losses.append(loss.detach())
-        return torch.stack(losses).sum(dtype=torch.float32).item()
+        values: list[float] = torch.stack(losses).flatten().tolist()
+        numbers = [value for value in values if not math.isnan(value)]
+        is_harmed = numbers != values and any(x.isnan().any() for x in self.model.parameters())
+        return values if is_harmed else numbers
 
     def _record(self, step: int, seconds: float, train_loss: float | None) -> bool:
         """Evaluate, and add a point to the curves unless the model has diverged."""
+        set_mode(self.optimizer, "eval")
         point = self._evaluate("validation", self.workload.validation)
         if self.workload.test is not None and self.spec.phase != "tuning":
             point |= self._evaluate("test", self.workload.test)
+        set_mode(self.optimizer, "train")
         judged = [
             x
             for name, x in point.items()
@@ -170,23 +163,17 @@ class _Trainer:
         return True
 
     def _evaluate(self, role: str, data: Data) -> dict[str, float]:
-        measures = {"loss": self.workload.compute_loss, **self.workload.metrics}
-        sums: dict[str, Tensor | float] = dict.fromkeys(measures, 0.0)
-        examples = 0
-        with (
-            own_randomness(self.device),
-            torch.no_grad(),
-            self._precision(),
-            _evaluating(self.model),
-        ):
+        measures, total = self.workload.measures, 0.0
+        sums = dict.fromkeys(measures, 0.0)
+        with own_randomness(self.device), self._precision(), evaluating(self.model):
             seed_everything(self.spec.seed, 0, 1)
             for batch in one_pass(data, role, self.device, is_first=not self.steps):
-                examples += (size := size_of(batch))
-                for name, measure in measures.items():
-                    if (value := torch.as_tensor(measure(self.model, batch))).numel() != 1:
-                        raise LabError(f"the metric {name!r} must give one number for a batch")
-                    sums[name] += size * value.float().reshape(())
-        return {f"{role}/{name}": float(total) / examples for name, total in sums.items()}
+                total += (weight := float(self.workload.weight(batch)))
+                for name, measure in measures.items() if weight else ():
+                    sums[name] += weight * float(apply_measure(measure, self.model, batch))
+        if not total:
+            raise LabError(f"nothing in the {role} data counts: every batch has weight 0")
+        return {f"{role}/{name}": value / total for name, value in sums.items()}
 
     def _precision(self) -> AbstractContextManager[Any]:
         return (
@@ -194,13 +181,3 @@ class _Trainer:
             if self.setup.bfloat16
             else nullcontext()
         )
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Afterwards, a module that the user froze in eval mode is still in it."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    yield
-    for module, mode in modes.items():
-        module.training = mode

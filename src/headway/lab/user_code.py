@@ -1,10 +1,12 @@
 """Finds the workload or contender that `train.py:name` stands for."""
 
-import runpy
 import sys
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
+
+import cloudpickle
 
 from headway.lab.errors import LabError, look_up
 
@@ -40,4 +42,12 @@ def _run(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise LabError(f"there is no file {path}")
     sys.path.insert(0, str(path.parent))  # as `python train.py` does, for its neighbours
-    return runpy.run_path(str(path))
+    # A DataLoader's workers can send back a class only if its module can be found by name.
+    name = path.stem.replace(".", "_")
+    while name in sys.modules:
+        name += "_"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    cloudpickle.register_pickle_by_value(module)  # so that other machines need no such file
+    return vars(module)

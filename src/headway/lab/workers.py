@@ -1,13 +1,17 @@
 """Where runs happen: in this process, in local worker processes, or on a Ray cluster."""
 
+import io
 import multiprocessing
 import os
+import pickle
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -141,9 +145,35 @@ def _pack(setup: Setup) -> bytes:
     for data in setup.workload.train, setup.workload.validation, setup.workload.test:
         stop_workers(data)
     try:
-        return bytes(cloudpickle.dumps(setup))
+        (packer := _Packer(payload := io.BytesIO())).dump(setup)
+        packer.dump(packer.classes)
     except Exception as error:
         raise LabError(f"the workload cannot be sent to workers: {error}") from None
+    return payload.getvalue()
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes the script's own classes, which travel as code and not by name."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.classes: list[Any] = []
+
+    def reducer_override(self, item: Any) -> Any:
+        reduced = super().reducer_override(item)
+        is_copied = isinstance(item, type) and reduced is not NotImplemented
+        if is_copied and item is getattr(sys.modules.get(item.__module__), item.__name__, None):
+            self.classes.append(item)
+        return reduced
+
+
+def _unpack(payload: Any) -> Setup:
+    """A DataLoader's workers can send back a class only if it can be found by name."""
+    setup: Setup = (unpacker := pickle.Unpickler(io.BytesIO(payload))).load()
+    for kind in unpacker.load():
+        module = sys.modules.setdefault(kind.__module__, ModuleType(kind.__module__))
+        setattr(module, kind.__name__, kind)
+    return setup
 
 
 _workers: dict[str, Worker] = {}
@@ -152,7 +182,7 @@ _workers: dict[str, Worker] = {}
 def _work(study: str, payload: bytes | None, device: torch.device, spec: RunSpec) -> Run:
     if study not in _workers:
         _workers.clear()
-        _workers[study] = Worker(cloudpickle.loads(payload), device)
+        _workers[study] = Worker(_unpack(payload), device)
     return _workers[study].run(spec)
 
 

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.loss import _Loss
 from torch.optim.optimizer import ParamsT
 
+from headway.lab.contents import PADDING, weight_of
 from headway.lab.errors import LabError, look_up
 
 Data = Iterable[Any] | Callable[[], Iterable[Any]]
@@ -44,6 +47,8 @@ class Workload:
         steps: The length of a run, unless `compare` is given another.
         groups: What the optimizer is given, if not `model.parameters()`.
         name: Shown in reports.
+        weight: How much a batch counts in an evaluation's means. By default, its class indices
+            that are not -100, if it is a pair or has `labels`, and else its first array's length.
     """
 
     model: Callable[[], nn.Module]
@@ -57,6 +62,7 @@ class Workload:
     steps: int = 1000
     groups: Callable[[Any], ParamsT] | None = None
     name: str = "workload"
+    weight: Callable[[Any], float] = weight_of
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module) or not callable(self.model):
@@ -71,19 +77,32 @@ class Workload:
             raise LabError("the objective is minimised, so use `error_rate` in place of `accuracy`")
         if "loss" in self.metrics:
             raise LabError("a metric cannot be called 'loss'")
-        look_up("objective", self.objective, {"loss": self.loss, **self.metrics})
+        look_up("objective", self.objective, self.measures)
         self.multiplier(0.0)
 
+    @property
+    def measures(self) -> dict[str, Measure]:
+        return {"loss": self.loss, **self.metrics}
+
     def compute_loss(self, model: nn.Module, batch: Any) -> Tensor:
-        if getattr(self.loss, "__module__", "").startswith("torch.nn."):
-            inputs, targets = _pair(batch, "one of torch's criteria")
-            return self.loss(model(inputs), targets)
-        return self.loss(model, batch)
+        loss: Tensor = apply_measure(self.loss, model, batch)
+        return loss
 
     def multiplier(self, progress: float) -> float:
-        if callable(self.schedule):
-            return self.schedule(progress)
-        return look_up("schedule", self.schedule, SCHEDULES)(progress)
+        if not callable(self.schedule):
+            return look_up("schedule", self.schedule, SCHEDULES)(progress)
+        if not 0 <= (multiplier := self.schedule(progress)) < math.inf:
+            raise LabError(f"the schedule gives {multiplier} at {progress}, which cannot scale lr")
+        return multiplier
+
+
+def apply_measure(measure: Measure, model: nn.Module, batch: Any) -> Any:
+    """A loss or a metric, which can be one of torch's criteria."""
+    function = measure.func if isinstance(measure, partial) else measure
+    if isinstance(function, _Loss) or getattr(function, "__module__", "").startswith("torch.nn."):
+        inputs, targets = _pair(batch, "one of torch's criteria")
+        return measure(model(inputs), targets)
+    return measure(model, batch)
 
 
 def accuracy(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
@@ -93,12 +112,15 @@ def accuracy(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
     """
     inputs, targets = _pair(batch, "this metric")
     scores: Tensor = model(inputs)
-    if scores.ndim < 2 or scores.size(1) < 2 or scores[:, 0].shape != targets.shape:
+    fits = scores.ndim > 1 and scores.size(1) > 1 and scores[:, 0].shape == targets.shape
+    if not fits or (scores.ndim > 2 and scores.shape[:-1] == targets.shape):  # or fits two ways
         raise LabError(
-            f"accuracy needs a score for each class along dimension 1, and class indices, but got "
-            f"shapes {tuple(scores.shape)} and {tuple(targets.shape)}; write a metric of your own"
+            "accuracy needs a score for each class, plainly along dimension 1, and class indices, "
+            f"but got shapes {tuple(scores.shape)} and {tuple(targets.shape)}; write your own"
         )
-    return (scores.argmax(dim=1) == targets).sum() / (targets.long() != -100).sum()
+    correct: Tensor = scores.argmax(dim=1) == targets
+    counted: Tensor = targets.long() != PADDING
+    return correct.sum() / counted.sum()
 
 
 def error_rate(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:

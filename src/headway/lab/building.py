@@ -1,0 +1,53 @@
+"""Builds a run's model ready for training, and switches it to evaluating and back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from headway.lab.batches import endless, seed_everything
+from headway.lab.contents import copy_of
+from headway.lab.errors import LabError
+from headway.lab.workload import Workload
+
+
+def build_model(workload: Workload, seed: int, device: torch.device) -> nn.Module:
+    seed_everything(seed)
+    model = workload.model()
+    if not isinstance(model, nn.Module):
+        raise LabError(
+            f"the model function must return a torch.nn.Module, got {type(model).__name__}"
+        )
+    for name, param in model.named_parameters():
+        if param.device.type not in ("cpu", device.type):
+            raise LabError(
+                f"the model's {name!r} is on {param.device}, but the study runs on {device}; "
+                "build it on the CPU, and it will be moved"
+            )
+    for module in model.to(device).modules():
+        # Pretrained networks come in eval mode. A layer or a frozen network is in it on purpose.
+        if not module.training and (module is model or _is_trainable_network(module)):
+            module.train()
+    if any(map(is_lazy, [*model.parameters(), *model.buffers()])):  # groups need their shapes
+        with evaluating(model):
+            workload.compute_loss(model, copy_of(next(endless(workload.train, seed, device))))
+    return model
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Afterwards, a module that the user froze in eval mode is still in it."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _is_trainable_network(module: nn.Module) -> bool:
+    return bool([*module.children()]) and any(x.requires_grad for x in module.parameters())
