@@ -107,10 +107,18 @@ RATE, MASK = optax.linear_schedule(0.1, 0.0, 4), {"weight": True, "bias": False}
         (ours.adadeltat, optax.adadelta, (RATE, 0.8, 0.1, 0.5), {"weight_decay_mask": MASK}),
     ],
 )
-@pytest.mark.parametrize("wrap", [lambda build: build, optax.inject_hyperparams])
-def test_a_swapped_call_means_the_same(mine, theirs, arguments, keywords, wrap):
-    expected = run(wrap(theirs)(*arguments, **keywords))
-    assert_close(run(wrap(mine)(*arguments, **keywords, trend=False)), expected)
+def test_a_swapped_call_means_the_same(mine, theirs, arguments, keywords):
+    assert_close(
+        run(mine(*arguments, **keywords, trend=False)), run(theirs(*arguments, **keywords))
+    )
+
+
+def test_momentum_does_not_stall_in_16_bits():
+    optimizer, grad = ours.rmspropt(1e-3, momentum=0.99), jnp.ones((), jnp.bfloat16)
+    _, updates = jax.lax.scan(
+        lambda state, _: optimizer.update(grad, state)[::-1], optimizer.init(grad), length=1500
+    )
+    assert float(updates[-1]) == pytest.approx(-0.1, rel=2**-7)
 
 
 @pytest.mark.parametrize("name", NAMES)

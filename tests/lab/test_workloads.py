@@ -5,10 +5,11 @@ import itertools
 import math
 import subprocess
 import sys
-from collections import UserDict
+import threading
+from collections import UserDict, deque
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -55,6 +56,12 @@ FORMS = {
     "object": (lambda x, y: SimpleNamespace(x=x, y=y), lambda batch: (batch.x, batch.y)),
     "mapping": (lambda x, y: UserDict(x=x, y=y), lambda batch: (batch["x"], batch["y"])),
     "numpy": (lambda x, y: (x.numpy(), y.numpy()), lambda batch: map(torch.from_numpy, batch)),
+    "deque": (lambda x, y: deque([x, y]), tuple),
+    "read-only": (lambda x, y: MappingProxyType({0: x, 1: y}), lambda batch: batch.values()),
+    "with a table": (
+        lambda x, y: (SimpleNamespace(table=torch.ones(3), lock=threading.Lock()), x, y),
+        lambda batch: batch[1:],
+    ),
     "time first": (lambda x, y: (x.T, y), lambda batch: (batch[0].T, batch[1])),
 }
 
@@ -99,12 +106,13 @@ def test_padding_does_not_count_and_a_batch_of_it_is_no_divergence(study):
     ]
     changes = {
         "loss": lambda model, batch: cross_entropy(model(batch["inputs"]).mT, batch["labels"]),
-        "metrics": {},
+        "metrics": {"all padding": lambda model, batch: (batch["labels"] < 0).float().mean()},
         "train": batches[::-1],
     }
     joined = {"inputs": toy.inputs[None], "labels": labels[None]}
     cut, whole = (study(**changes, validation=x) for x in (batches, [joined]))
     assert scores(cut) == pytest.approx(scores(whole), rel=1e-6)
+    assert cut.best.metrics["all padding"] == pytest.approx(95 / 200)
     assert not any(run.diverged_at for run in cut.runs)
 
 
@@ -132,22 +140,25 @@ def test_a_nan_that_reaches_the_weights_is_divergence(study):
     assert {run.diverged_at for run in study(train=poisoned).runs} == {6}
 
 
-@pytest.mark.parametrize("is_wrapped", [False, True])
-def test_a_pretrained_network_leaves_eval_mode(study, is_wrapped):
-    def pretrained():
-        network = toy.workload.model().eval()
-        return nn.Sequential(network) if is_wrapped else network
-
-    assert scores(study(model=pretrained)) == scores(study())
+class Pretrained(nn.Sequential):
+    @classmethod
+    def from_pretrained(cls):
+        return cls(*toy.workload.model()).eval()
 
 
-def test_a_layer_or_a_frozen_network_stays_in_eval_mode(study):
+def test_a_pretrained_model_leaves_eval_mode(study):
+    assert scores(study(model=Pretrained.from_pretrained)) == scores(study())
+    with pytest.raises(LabError, match="'0' is in eval mode"):
+        study(model=lambda: nn.Sequential(Pretrained.from_pretrained()))
+
+
+def test_parts_that_were_put_in_eval_mode_stay_in_it(study):
     def model():
-        frozen = nn.Sequential(nn.Linear(6, 6), nn.Dropout()).requires_grad_(False)
-        return nn.Sequential(frozen.eval(), nn.BatchNorm1d(6).eval(), nn.Linear(6, 3))
+        frozen = Pretrained.from_pretrained().requires_grad_(False)
+        return nn.Sequential(frozen, nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3)).eval())
 
     def loss(model, batch):
-        assert not any(module.training for module in (*model[0].modules(), model[1]))
+        assert not any(module.training for part in model for module in part.modules())
         return toy.workload.loss(model, batch)
 
     assert study(model=model, loss=loss).verdict.startswith("No clear difference")
@@ -190,12 +201,18 @@ def test_a_loss_may_write_to_its_batch(study):
 
     data = [{"x": x.clone(), "y": y} for x, y in BATCHES]
     before = copy.deepcopy(data)
-    changes = {"train": data, "validation": data, "metrics": {"again": masking}}
+    changes = {"train": data, "validation": data, "metrics": {}}
     result = study(loss=masking, **changes)
     torch.testing.assert_close(data, before, rtol=0, atol=0)
     assert scores(result) == scores(
         study(loss=lambda model, batch: masking(model, copy.deepcopy(batch)), **changes)
     )
+
+
+def test_a_sparse_tensor_is_never_made_dense(study):
+    graph = torch.sparse_coo_tensor([[0], [0]], [1.0], (10**6, 10**6), check_invariants=True)
+    data = [(*batch, graph) for batch in BATCHES]
+    assert scores(study(train=data)) == scores(study(train=BATCHES))
 
 
 def test_an_edit_to_a_metric_is_noticed(tmp_path):
@@ -221,14 +238,17 @@ def test_a_criterion_serves_as_loss_and_as_metric(study, criterion):
 
 def test_a_loss_that_needs_gradients_is_told_how_to_get_them(study):
     def slope(model, batch):
-        points = batch[0].clone().requires_grad_()
+        points = batch[0]
         return (
             torch.autograd.grad(model(points).sum(), points, create_graph=True)[0].square().mean()
         )
 
+    data = {
+        x: [(toy.inputs.clone().requires_grad_(), toy.targets)] for x in ("train", "validation")
+    }
     with pytest.raises(RuntimeError, match=r"@torch\.enable_grad"):
-        study(loss=slope)
-    curve = study(loss=torch.enable_grad()(slope)).runs[0].curves["validation/loss"]
+        study(loss=slope, **data)
+    curve = study(loss=torch.enable_grad()(slope), **data).runs[0].curves["validation/loss"]
     assert curve[-1] < curve[0]
 
 

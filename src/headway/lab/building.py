@@ -26,13 +26,17 @@ def build_model(workload: Workload, seed: int, device: torch.device) -> nn.Modul
                 f"the model's {name!r} is on {param.device}, but the study runs on {device}; "
                 "build it on the CPU, and it will be moved"
             )
-    for module in model.to(device).modules():
-        # Pretrained networks come in eval mode. A layer or a frozen network is in it on purpose.
-        if not module.training and (module is model or _is_trainable_network(module)):
-            module.train()
+    if not model.to(device).training:  # as `from_pretrained` leaves it
+        model.train()
+    for name, part in model.named_modules():
+        is_trained = not part.training and any(x.requires_grad for x in part.parameters())
+        if is_trained and hasattr(part, "from_pretrained") and [*part.children()]:
+            raise LabError(
+                f"the model's {name!r} is in eval mode, so it would train without dropout; "
+                "call train() on it, or requires_grad_(False) if it is not to be trained"
+            )
     if any(map(is_lazy, [*model.parameters(), *model.buffers()])):  # groups need their shapes
-        with evaluating(model):
-            workload.compute_loss(model, copy_of(next(endless(workload.train, seed, device))))
+        workload.compute_loss(model, copy_of(next(endless(workload.train, seed, device))))
     return model
 
 
@@ -47,7 +51,3 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             module.training = mode
-
-
-def _is_trainable_network(module: nn.Module) -> bool:
-    return bool([*module.children()]) and any(x.requires_grad for x in module.parameters())

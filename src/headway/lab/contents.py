@@ -2,8 +2,7 @@
 
 import copy
 import hashlib
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -14,56 +13,80 @@ from torch import Tensor
 PADDING = -100  # the class index that torch's criteria and Transformers leave out
 
 
-def arrays_in(batch: Any, depth: int = 6) -> Iterator[Any]:
-    """Its tensors and NumPy arrays. The `depth` stops at objects that refer to each other."""
-    if isinstance(batch, Tensor) or (isinstance(batch, np.ndarray) and not batch.dtype.hasobject):
-        yield batch
-    elif depth:
-        for part in _parts(batch):
-            yield from arrays_in(part, depth - 1)
+def count_examples(batch: Any) -> int:
+    if (labels := _labels(batch)) is not None and labels.ndim == 1:  # inputs may be time-first
+        return len(labels)
+    return next((len(item) for item in _walk(batch) if _is_array(item) and item.ndim), 1)
 
 
-def _parts(batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return batch.values()
-    if isinstance(batch, tuple | list):
-        return batch
-    if is_dataclass(batch):
-        return [getattr(batch, field.name, None) for field in fields(batch)]
-    return getattr(batch, "__dict__", {}).values()
-
-
-def weight_of(batch: Any) -> int:
-    """The class indices among its targets that are not padding, or else its examples."""
-    targets = batch.get("labels") if isinstance(batch, Mapping) else getattr(batch, "labels", None)
-    if isinstance(batch, tuple | list) and len(batch) == 2:
-        targets = batch[1]
-    if isinstance(targets, Tensor) and targets.dtype == torch.int64:
-        return int((targets != PADDING).sum())
-    return next((len(array) for array in arrays_in(batch) if array.ndim), 1)
+def count_targets(batch: Any) -> int:
+    """What a criterion's mean is over: the class indices that are not padding, if it has any."""
+    labels = _labels(batch)
+    return count_examples(batch) if labels is None else int((labels != PADDING).sum())
 
 
 def copy_of(batch: Any) -> Any:
-    """Left to itself, `deepcopy` would copy all the data that a tensor is a view of."""
-    clones = {id(x): x.clone() for x in arrays_in(batch) if isinstance(x, Tensor)}
-    return copy.deepcopy(batch, clones)
+    """New containers and arrays, but the same other things, such as a tokenizer."""
+    items, ready = list(_walk(batch)), {}
+    for item in items:
+        is_read_only = isinstance(item, Mapping) and not isinstance(item, MutableMapping)
+        if isinstance(item, Tensor):  # `deepcopy` would copy all that it is a view of
+            ready[id(item)] = item.detach().clone().requires_grad_(item.requires_grad)
+        elif is_read_only or not (_is_array(item) or _parts(item, item is batch) is not None):
+            ready[id(item)] = item
+    return copy.deepcopy(batch, ready)
 
 
-def digest(content: Any) -> str:
-    """Of the arrays in it, or of how it prints if it has none, as a batch of text does."""
-    whole, arrays = hashlib.sha256(), list(arrays_in(content))
-    for part in map(_bytes_of, arrays) if arrays else [without_addresses(str(content)).encode()]:
+def condition_of(batch: Any) -> object:
+    """Differs after any write to it, even one that happened to leave the values as they were."""
+    versions = [(id(x), x._version if isinstance(x, Tensor) else 0) for x in _walk(batch)]
+    return versions, digest([batch])
+
+
+def digest(batches: Iterable[Any]) -> str:
+    """Of their arrays or, if they have none, of their text and numbers."""
+    items, whole = [item for batch in batches for item in _walk(batch)], hashlib.sha256()
+    arrays = list(filter(_is_array, items))
+    plain = (str(item).encode() for item in items if isinstance(item, str | int | float))
+    for part in map(_bytes_of, arrays) if arrays else plain:
         whole.update(part)
     return whole.hexdigest()[:12]
+
+
+def _labels(batch: Any) -> Tensor | None:
+    found = batch.get("labels") if isinstance(batch, Mapping) else getattr(batch, "labels", None)
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        found = batch[1]
+    return found if isinstance(found, Tensor) and found.dtype == torch.int64 else None
+
+
+def _walk(item: Any, depth: int = 0) -> Iterator[Any]:
+    """It and all that it holds, to a depth that ends any cycle."""
+    yield item
+    for part in (depth < 8 and _parts(item, depth == 0)) or ():
+        yield from _walk(part, depth + 1)
+
+
+def _parts(item: Any, is_batch: bool) -> list[Any] | None:
+    """None unless it is a container. Any object is one if it is the batch itself."""
+    if isinstance(item, Tensor | str | bytes):
+        return None
+    if isinstance(item, Mapping):
+        return list(item.values())
+    if isinstance(item, Sequence):
+        return list(item)
+    if is_dataclass(item):
+        return [getattr(item, field.name, None) for field in fields(item)]
+    return list(vars(item).values()) if is_batch and hasattr(item, "__dict__") else None
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, Tensor) or (isinstance(item, np.ndarray) and not item.dtype.hasobject)
 
 
 def _bytes_of(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         return array.tobytes()
-    flat = array.detach().cpu().to_dense().resolve_conj().contiguous().view(-1)
-    return flat.view(torch.uint8).numpy()
-
-
-def without_addresses(text: str) -> str:
-    """A repr that is the same in every process."""
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+    values = array if array.layout == torch.strided else array.to_sparse().coalesce().values()
+    dense = torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values.detach())
+    return dense.view(-1).view(torch.uint8).numpy()

@@ -1,10 +1,8 @@
 """Tries a workload for a moment, to catch mistakes before any long work and to know it again."""
 
 import math
-from collections.abc import Sized
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -14,27 +12,29 @@ from torch import Tensor, nn
 from headway.lab.batches import endless, one_pass, own_randomness, seed_everything
 from headway.lab.building import build_model, evaluating
 from headway.lab.contenders import Contender, set_mode
-from headway.lab.contents import arrays_in, copy_of, digest, without_addresses
+from headway.lab.contents import condition_of, copy_of, digest
 from headway.lab.errors import LabError
-from headway.lab.records import are_close
+from headway.lab.records import are_close, without_addresses
 from headway.lab.search import Trial
 from headway.lab.training import thread_count
-from headway.lab.workload import Data, Measure, Workload, apply_measure
+from headway.lab.workload import Data, Workload
 
 _USE_GLOBAL = "draw from the global generators of torch, NumPy or random, which each run seeds"
+_CALLED = "A loss or a metric is called with (model, batch), unless it is one of torch's criteria."
+_WITHOUT_GRADIENTS = " If it needs gradients in evaluation, decorate it with @torch.enable_grad()."
 
 
 class Preflight:
     """Raises LabError if runs could not be paired, and leaves the user's data as it was.
 
     Attributes:
-        workload: The one to run. If its functions write to their batches, they now get copies.
+        writes_to_batches: Whether the workload does, so that its runs need copies of them.
         fingerprint: What an edit to the workload would probably change.
         params: A model's parameters, with their first gradients.
     """
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
-        self.workload, self._device, self._writes_to_batches = workload, device, False
+        self.workload, self._device, self.writes_to_batches = workload, device, False
         with own_randomness(device), thread_count(1), torch.enable_grad():
             model, other = (build_model(workload, 0, device) for _ in range(2))
             batches, loss = self._start_twice(model, other)
@@ -42,7 +42,7 @@ class Preflight:
             self.params = list(model.parameters())
             grads = [x.grad.to_dense().norm() for x in self.params if x.grad is not None]
             self.fingerprint: dict[str, Any] = {
-                "model": digest(repr(model)),
+                "model": digest([without_addresses(repr(model))]),
                 "parameter count": sum(param.numel() for param in self.params),
                 "parameter groups": _groups(workload, model),
                 "metrics": list(workload.metrics),
@@ -52,10 +52,6 @@ class Preflight:
                 **self._evaluate(model, "validation", workload.validation),
                 **({} if workload.test is None else self._evaluate(model, "test", workload.test)),
             }
-        if self._writes_to_batches:
-            metrics = {name: partial(_on_a_copy, x) for name, x in workload.metrics.items()}
-            on_a_copy: Any = partial(_on_a_copy, workload.loss)
-            self.workload = replace(workload, loss=on_a_copy, metrics=metrics)
 
     def first_steps(self, contender: Contender, trial: Trial) -> dict[str, float | str]:
         """What an optimizer makes of a few fixed gradients, by which an edit to it is noticed."""
@@ -85,13 +81,13 @@ class Preflight:
             raise LabError(
                 "the model function returns the same parameters each time; build new ones"
             )
-        if digest([*model.parameters()]) != digest([*other.parameters()]):
+        if digest(model.parameters()) != digest(other.parameters()):
             raise LabError(f"the model's initial weights differ for one seed; {_USE_GLOBAL}")
 
         others = set(other.buffers())
         shared = {name: (x, x.clone()) for name, x in model.named_buffers() if x in others}
         (batches, loss), (other_batches, other_loss) = self._start(model), self._start(other)
-        if changed := [name for name, (x, old) in shared.items() if digest(x) != digest(old)]:
+        if changed := [name for name, (x, old) in shared.items() if digest([x]) != digest([old])]:
             for buffer, old in shared.values():
                 buffer.copy_(old)
             raise LabError(
@@ -108,49 +104,34 @@ class Preflight:
 
     def _start(self, model: nn.Module) -> tuple[list[Any], Tensor]:
         batches = list(islice(endless(self.workload.train, 0, self._device), 2))
-        loss = self._measure("loss", model, batches[0])
+        with self._trying(batches[0], _CALLED) as batch:
+            loss = self.workload.compute_loss(model, batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise LabError("the loss must be a tensor of one number that depends on the parameters")
         if not loss.isfinite():
-            raise LabError(f"the untrained model's loss is {loss.item()}")
+            raise LabError(f"the untrained model's loss on the first batch is {loss.item()}")
         return batches, loss
 
     def _evaluate(self, model: nn.Module, role: str, data: Data) -> dict[str, float | str]:
         seed_everything(0)
-        batch = next(one_pass(data, role, self._device))
-        facts: dict[str, float | str] = {f"{role} data": _summary(data, batch)}
-        with evaluating(model):
-            for name in self.workload.measures:
-                if (value := torch.as_tensor(self._measure(name, model, batch))).numel() != 1:
-                    raise LabError(f"the metric {name!r} must give one number for a batch")
-                facts[f"first {role} {name}"] = _storable(float(value))
-        return facts | {f"first {role} weight": _storable(float(self.workload.weight(batch)))}
+        first = next(one_pass(data, role, self._device))
+        facts: dict[str, float | str] = {f"{role} data": _summary(data, [first])}
+        with evaluating(model), self._trying(first, _CALLED + _WITHOUT_GRADIENTS) as batch:
+            for name, weight in self.workload.weights_of(batch).items():
+                value = self.workload.evaluate(name, model, batch) if weight else 0.0
+                facts[f"first {role} {name}"] = _storable(weight * value)
+        return facts
 
-    def _measure(self, name: str, model: nn.Module, batch: Any) -> Any:
-        before = _condition(copy := copy_of(batch))
+    @contextmanager
+    def _trying(self, batch: Any, hint: str) -> Iterator[Any]:
+        before = condition_of(copy := copy_of(batch))
         try:
-            value = apply_measure(self.workload.measures[name], model, copy)
-        except LabError:
-            raise
+            yield copy
         except Exception as error:
-            error.add_note(
-                f"headway calls {name!r} with (model, batch), unless it is one of torch's criteria."
-                if model.training
-                else f"headway calls {name!r} with (model, batch) and, to evaluate, without "
-                "gradients. If it needs them, decorate it with @torch.enable_grad()."
-            )
+            if not isinstance(error, LabError):
+                error.add_note(hint)
             raise
-        self._writes_to_batches |= _condition(copy) != before
-        return value
-
-
-def _condition(batch: Any) -> tuple[str, list[int]]:
-    """Versions show a write that happened to change nothing this time."""
-    return digest(batch), [x._version for x in arrays_in(batch) if isinstance(x, Tensor)]
-
-
-def _on_a_copy(measure: Measure, model: nn.Module, batch: Any) -> Any:
-    return apply_measure(measure, model, copy_of(batch))
+        self.writes_to_batches |= condition_of(copy) != before
 
 
 def _storable(number: float) -> float | str:
@@ -176,7 +157,7 @@ def _groups(workload: Workload, model: nn.Module) -> str:
     return without_addresses(repr(settings or len(groups)))
 
 
-def _summary(data: Data, first: Any) -> str:
+def _summary(data: Data, first: list[Any]) -> str:
     length = "unknown"
     if isinstance(data, Sized):
         with suppress(TypeError):  # a DataLoader over a stream has __len__, and raises in it

@@ -1,6 +1,7 @@
 """What a study stores: its plan, and one record for each run."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -64,3 +65,8 @@ class Plan:
 def are_close(first: float, second: float) -> bool:
     """A fingerprint's measured numbers move a little with the hardware."""
     return math.isclose(first, second, rel_tol=1e-4)
+
+
+def without_addresses(text: str) -> str:
+    """A repr that is the same in every process."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)

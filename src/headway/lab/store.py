@@ -116,10 +116,9 @@ def _read(path: Path, kind: type[T], remedy: str) -> T:
 
 
 def _difference(saved: Plan, asked: Plan) -> str | None:
-    """What the saved plan does not record is taken on trust."""
-    new = _facts(asked)
-    for name, was in _facts(saved).items():
-        now = new.get(name)
+    old, new = _facts(saved), _facts(asked)
+    for name in old | new:
+        was, now = old.get(name), new.get(name)
         if not (are_close(was, now) if type(was) is float and type(now) is float else was == now):
             return f"{name} was {json.dumps(was)} and is now {json.dumps(now)}"
     return None

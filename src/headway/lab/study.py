@@ -21,10 +21,9 @@ from headway.lab import built_in, contenders, protocol
 from headway.lab import workers as pools
 from headway.lab.comparison import Comparison, load
 from headway.lab.contenders import Contender
-from headway.lab.contents import without_addresses
 from headway.lab.errors import LabError, check_count, look_up
 from headway.lab.preflight import Preflight
-from headway.lab.records import Entry, Plan, Run, RunSpec
+from headway.lab.records import Entry, Plan, Run, RunSpec, without_addresses
 from headway.lab.search import SEARCHES, Trial
 from headway.lab.space import Range, knobs
 from headway.lab.store import Store
@@ -96,7 +95,7 @@ def compare(
     here = torch.device("cpu") if ray else target
 
     tried = Preflight(workload, here)
-    workload, fingerprint = tried.workload, tried.fingerprint
+    fingerprint = tried.fingerprint
     found = {each.name: each for each in contenders.resolve(optimizers, tried.params)}
     del tried.params
     if (total := len(found) * (trials + seeds * (1 + len(budgets)))) > MAX_RUNS:
@@ -137,6 +136,7 @@ def compare(
         bfloat16,
         plan.threads,
         partial(store.snapshot_path, plan),
+        tried.writes_to_batches,
     )
     worker = pools.Worker(setup, here)
     if not saved:  # meet a broken contender now, and leave no folder that refuses its repair

@@ -16,11 +16,12 @@ import torch
 from headway.lab.batches import endless, one_pass, own_randomness, seed_everything
 from headway.lab.building import build_model, evaluating
 from headway.lab.contenders import Contender, set_mode
+from headway.lab.contents import copy_of
 from headway.lab.environment import describe
 from headway.lab.errors import LabError
 from headway.lab.records import Curves, Run, RunSpec
 from headway.lab.snapshots import Snapshots
-from headway.lab.workload import Data, Workload, apply_measure
+from headway.lab.workload import Data, Workload
 
 CHECK_EVERY = 25  # steps between looks at the loss, each of which waits for the device
 BLOW_UP = 1e4  # a training loss this many times the untrained one has diverged
@@ -37,6 +38,7 @@ class Setup:
     bfloat16: bool
     threads: int
     snapshot_path: Callable[[RunSpec], Path] | None = None
+    copies_batches: bool = False  # for a workload that writes to them
 
 
 def run(
@@ -75,7 +77,7 @@ class _Trainer:
             if any(group.get("lr") is None for group in self.optimizer.param_groups):
                 raise LabError(f"{contender.name} has no lr for the schedule to scale")
             self.base_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
-        self.batches = endless(self.workload.train, spec.seed, device)
+        self.batches = self._own(endless(self.workload.train, spec.seed, device))
         self.steps: list[int] = []
         self.seconds: list[float] = []
         self.curves: Curves = defaultdict(list)
@@ -163,17 +165,20 @@ class _Trainer:
         return True
 
     def _evaluate(self, role: str, data: Data) -> dict[str, float]:
-        measures, total = self.workload.measures, 0.0
-        sums = dict.fromkeys(measures, 0.0)
+        sums, totals = (dict.fromkeys(self.workload.measures, 0.0) for _ in range(2))
         with own_randomness(self.device), self._precision(), evaluating(self.model):
             seed_everything(self.spec.seed, 0, 1)
-            for batch in one_pass(data, role, self.device, is_first=not self.steps):
-                total += (weight := float(self.workload.weight(batch)))
-                for name, measure in measures.items() if weight else ():
-                    sums[name] += weight * float(apply_measure(measure, self.model, batch))
-        if not total:
+            for batch in self._own(one_pass(data, role, self.device, is_first=not self.steps)):
+                for name, weight in self.workload.weights_of(batch).items():
+                    if weight:
+                        sums[name] += weight * self.workload.evaluate(name, self.model, batch)
+                        totals[name] += weight
+        if not all(totals.values()):
             raise LabError(f"nothing in the {role} data counts: every batch has weight 0")
-        return {f"{role}/{name}": value / total for name, value in sums.items()}
+        return {f"{role}/{name}": sums[name] / total for name, total in totals.items()}
+
+    def _own(self, batches: Iterator[Any]) -> Iterator[Any]:
+        return map(copy_of, batches) if self.setup.copies_batches else batches
 
     def _precision(self) -> AbstractContextManager[Any]:
         return (

@@ -1,5 +1,6 @@
 """Finds the workload or contender that `train.py:name` stands for."""
 
+import re
 import sys
 from functools import cache
 from pathlib import Path
@@ -43,7 +44,7 @@ def _run(path: Path) -> dict[str, Any]:
         raise LabError(f"there is no file {path}")
     sys.path.insert(0, str(path.parent))  # as `python train.py` does, for its neighbours
     # A DataLoader's workers can send back a class only if its module can be found by name.
-    name = path.stem.replace(".", "_")
+    name = re.sub(r"\W", "_", f"_user_{path.stem}")
     while name in sys.modules:
         name += "_"
     module = sys.modules[name] = ModuleType(name)

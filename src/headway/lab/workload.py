@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 from torch.optim.optimizer import ParamsT
 
-from headway.lab.contents import PADDING, weight_of
+from headway.lab.contents import PADDING, count_examples, count_targets
 from headway.lab.errors import LabError, look_up
 
 Data = Iterable[Any] | Callable[[], Iterable[Any]]
@@ -47,8 +47,8 @@ class Workload:
         steps: The length of a run, unless `compare` is given another.
         groups: What the optimizer is given, if not `model.parameters()`.
         name: Shown in reports.
-        weight: How much a batch counts in an evaluation's means. By default, its class indices
-            that are not -100, if it is a pair or has `labels`, and else its first array's length.
+        weight: How much a batch counts in an evaluation's means. By default, its examples. For the
+            loss, criteria and `accuracy`, its class indices other than -100, if it has any.
     """
 
     model: Callable[[], nn.Module]
@@ -62,7 +62,7 @@ class Workload:
     steps: int = 1000
     groups: Callable[[Any], ParamsT] | None = None
     name: str = "workload"
-    weight: Callable[[Any], float] = weight_of
+    weight: Callable[[Any], float] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module) or not callable(self.model):
@@ -78,7 +78,7 @@ class Workload:
         if "loss" in self.metrics:
             raise LabError("a metric cannot be called 'loss'")
         look_up("objective", self.objective, self.measures)
-        self.multiplier(0.0)
+        self.multiplier(0.5)
 
     @property
     def measures(self) -> dict[str, Measure]:
@@ -87,6 +87,22 @@ class Workload:
     def compute_loss(self, model: nn.Module, batch: Any) -> Tensor:
         loss: Tensor = apply_measure(self.loss, model, batch)
         return loss
+
+    def evaluate(self, name: str, model: nn.Module, batch: Any) -> float:
+        value = apply_measure(self.measures[name], model, batch)
+        if math.prod(getattr(value, "shape", ())) != 1:
+            raise LabError(f"the metric {name!r} must give one number for a batch")
+        return float(value.item() if hasattr(value, "item") else value)
+
+    def weights_of(self, batch: Any) -> dict[str, float]:
+        """For each of the `measures`."""
+        if self.weight:
+            return dict.fromkeys(self.measures, float(self.weight(batch)))
+        targets, examples = count_targets(batch), count_examples(batch)
+        return {"loss": targets} | {
+            name: targets if metric in (accuracy, error_rate) or _is_criterion(metric) else examples
+            for name, metric in self.metrics.items()
+        }
 
     def multiplier(self, progress: float) -> float:
         if not callable(self.schedule):
@@ -98,8 +114,7 @@ class Workload:
 
 def apply_measure(measure: Measure, model: nn.Module, batch: Any) -> Any:
     """A loss or a metric, which can be one of torch's criteria."""
-    function = measure.func if isinstance(measure, partial) else measure
-    if isinstance(function, _Loss) or getattr(function, "__module__", "").startswith("torch.nn."):
+    if _is_criterion(measure):
         inputs, targets = _pair(batch, "one of torch's criteria")
         return measure(model(inputs), targets)
     return measure(model, batch)
@@ -126,6 +141,13 @@ def accuracy(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
 def error_rate(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
     """One minus `accuracy`, which can serve as an objective."""
     return 1 - accuracy(model, batch)
+
+
+def _is_criterion(measure: Measure) -> bool:
+    function = measure.func if isinstance(measure, partial) else measure
+    return isinstance(function, _Loss) or getattr(function, "__module__", "").startswith(
+        "torch.nn."
+    )
 
 
 def _pair(batch: Any, user: str) -> Any:

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from inspect import Parameter, Signature, signature
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from headway.optax import transforms
+from headway.optax.adapter import scale_by_rule
+from headway.rules import Rule, State, Value
 from headway.rules.settings import NON_NEGATIVE
 
 _Factory = Callable[..., optax.GradientTransformation]
@@ -22,6 +24,15 @@ _AROUND = "learning_rate", "weight_decay", "mask", "weight_decay_mask"  # not th
 _OURS = {"eps_in_sqrt": False} | dict.fromkeys(
     ["mu_dtype", "accumulator_dtype"], jnp.dtype("float32")
 )
+
+
+def _accumulate(param: Value, grad: Value, state: State, t: Value, *, momentum: Value) -> Value:
+    """Optax's RMSprop does this after the learning rate. `optax.trace` could do it in 16 bits."""
+    total = state["momentum_buffer"] = momentum * state["momentum_buffer"] + grad
+    return param - total
+
+
+_MOMENTUM = Rule("Momentum", _accumulate, momentum=NON_NEGATIVE)
 
 
 def _optimizer(name: str, scale: _Factory, counterpart: _Factory) -> _Factory:
@@ -36,16 +47,14 @@ def _optimizer(name: str, scale: _Factory, counterpart: _Factory) -> _Factory:
         (call := whole.bind(*args, **keywords)).apply_defaults()
         given = call.arguments
         for key, x in given.items():
-            if key in fixed and not (
-                x is None or isinstance(x, jax.core.Tracer) or fixed[key] == x
-            ):
-                raise ValueError(f"{name} has only {key}={fixed[key]}, got {x!r}")
-            if key in ("learning_rate", "weight_decay", "momentum") and isinstance(x, int | float):
+            if key in fixed and x is not None and (isinstance(x, Array) or fixed[key] != x):
+                raise ValueError(f"{name} has only {key}={fixed[key]}, so leave it out; got {x!r}")
+            if key in ("learning_rate", "weight_decay") and isinstance(x, int | float):
                 NON_NEGATIVE.read(key, x, [])
 
         steps = [optax.scale_by_learning_rate(given["learning_rate"])]
         if counterpart is optax.rmsprop and (momentum := given.pop("momentum")) is not None:
-            steps.append(optax.trace(momentum))  # after the learning rate, unlike torch's
+            steps.append(scale_by_rule(_MOMENTUM, momentum=momentum))
         steps.insert(0, scale(**{key: x for key, x in given.items() if key in own}))
         if (decay := given["weight_decay"]) is not None:
             mask = given.get("weight_decay_mask") if given["mask"] is None else given["mask"]
