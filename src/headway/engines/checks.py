@@ -1,5 +1,6 @@
 """What a parameter, its gradient and its state must be like for any engine to take them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -51,6 +52,13 @@ def check_slot(name: str, value: Any, param: Tensor, can_be_8_bit: bool) -> None
         raise MisfitError(f"has dtype {param.dtype}, but its {name!r} has dtype {value.dtype}")
     if value.is_meta and not param.is_meta:
         raise MisfitError(f"has state {name!r} on the meta device, which holds no values")
+
+
+def check_codes(slots: Sequence[Tensor]) -> None:
+    """Slots that are to be kept in 8 bits. Real averages are never all small whole numbers."""
+    are_whole = (x.is_floating_point() and x.equal(x.round().clamp(-128, 127)) for x in slots)
+    if all(are_whole) and any(x.any() for x in slots):
+        raise MisfitError("has 8-bit codes that were cast to floats, and must stay in torch.int8")
 
 
 def checked_count(value: Any) -> int:

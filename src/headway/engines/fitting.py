@@ -79,8 +79,13 @@ def inspect(batch: Batch, positions: Sequence[int]) -> None:
 def _refit(batch: Batch, position: int, dtypes: tuple[torch.dtype, ...]) -> None:
     param, *old, grad = (column[position] for column in batch.operands)
     checks.check_grad(grad, param)
-    for name, slot in zip(batch.program.slots, old, strict=True):
-        checks.check_slot(name, slot, param, name in batch.program.ratios)
+    try:
+        for name, slot in zip(batch.program.slots, old, strict=True):
+            checks.check_slot(name, slot, param, name in batch.program.ratios)
+        checks.check_codes([x for x, dtype in zip(old, dtypes, strict=True) if dtype == torch.int8])
+    except checks.MisfitError as misfit:
+        names = ", ".join(batch.program.slots)
+        raise checks.MisfitError(f"{misfit}; code that edits state must cover {names}") from None
     placed = [slot if _lies_like(slot, param) else copy_slot(slot, param) for slot in old]
     for index, slot in enumerate(in_dtypes(placed, batch.program, dtypes)):
         if slot is not old[index]:

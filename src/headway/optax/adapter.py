@@ -9,6 +9,7 @@ import optax
 
 from headway.optax.interpreter import step
 from headway.rules.program import column
+from headway.rules.restarts import without_restarts
 from headway.rules.rule import Rule
 from headway.rules.settings import Unread
 from headway.rules.symbols import Operand, Value
@@ -36,6 +37,7 @@ def scale_by_rule(rule: Rule, **settings: Any) -> optax.GradientTransformation:
     whole, numbers = rule.read({"lr": 1.0, "weight_decay": 0.0, "maximize": False} | given)
     if whole.stages:
         raise TypeError(f"{rule.name} orthogonalizes, which headway.optax cannot")
+    whole = without_restarts(whole)  # for which XLA would copy a slot
     program = replace(whole, outputs=(_descent(whole.outputs[0]), *whole.outputs[1:]))
     needs_params = "param" in program.columns_read
 

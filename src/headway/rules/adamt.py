@@ -4,6 +4,7 @@ from functools import partial
 
 from headway.rules.decay import add_decay
 from headway.rules.holt import Holt, ratios_of_mean, ratios_of_square
+from headway.rules.restarts import restart_trends
 from headway.rules.rule import Rule
 from headway.rules.settings import FLAG, FRACTION, NON_NEGATIVE, SMOOTHING, WEIGHT_DECAY, Pair
 from headway.rules.symbols import Value, maximum, sqrt
@@ -28,6 +29,8 @@ def adamt(
     decoupled: bool = False,
 ) -> Value:
     grad = add_decay(grad, param, None if decoupled else weight_decay)
+    if trend and trend_floor:
+        restart_trends(state, "exp_avg_sq", "exp_avg", "exp_avg_sq")
     first, second = (Holt(*rates, t, trend) for rates in zip(betas, gammas, phis, strict=True))
     m = first.smooth(state, "exp_avg", grad)
     v = abs(second.smooth(state, "exp_avg_sq", grad * grad, floor=trend_floor))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cache
 
 from headway.rules.program import Program, Ratio, column, rewritten
+from headway.rules.restarts import without_restarts
 from headway.rules.symbols import Operand, Value, as_bits, as_float, maximum, minimum, where
 
 NARROW = ("bfloat16", "float16", "int8")
@@ -24,6 +25,8 @@ def in_formats(program: Program, formats: tuple[str, ...]) -> Program:
     """The program for a parameter and slots that are stored in `formats`."""
     if not set(formats) & set(NARROW):
         return program
+    if "int8" in formats:  # codes count from their base, and so vanish with it
+        program = without_restarts(program)
     named = dict(zip(program.columns, formats, strict=False))
     known = _decode(program, named)
     outputs = rewritten(program.outputs, lambda x: known.get(x.name) if x.op == "tensor" else None)

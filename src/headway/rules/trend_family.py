@@ -2,6 +2,7 @@
 
 from headway.rules.decay import add_decay
 from headway.rules.holt import Holt, ratios_of_mean, ratios_of_square
+from headway.rules.restarts import restart_trends
 from headway.rules.rule import Rule
 from headway.rules.settings import (
     FLAG,
@@ -34,6 +35,8 @@ def rmspropt(
     trend_floor: bool,
 ) -> Value:
     grad = add_decay(grad, param, weight_decay)
+    if trend and trend_floor and not centered:
+        restart_trends(state, "square_avg", "square_avg")
     holt = Holt(alpha, gamma, phi, t, trend)
     if centered:
         # Torch's E[g²] − E[g]² is the moving average of this square, which the floor can guard.
@@ -63,6 +66,8 @@ def adamaxt(
     trend: bool,
 ) -> Value:
     grad = add_decay(grad, param, weight_decay)
+    if trend:
+        restart_trends(state, "exp_inf", "exp_avg")
     holt = Holt(betas[0], gamma, phi, t, trend)
     m = holt.smooth(state, "exp_avg", grad)
     peak = state["exp_inf"] = maximum(betas[1] * state["exp_inf"], abs(grad) + eps)
@@ -85,6 +90,8 @@ def adadeltat(
     trend_floor: bool,
 ) -> Value:
     grad = add_decay(grad, param, weight_decay)
+    if trend and trend_floor:
+        restart_trends(state, "square_avg", "square_avg", "acc_delta")
     holt = Holt(rho, gamma, phi, t, trend)
     v = holt.smooth(state, "square_avg", grad * grad, trend_floor)
     delta = sqrt((abs(holt.forecast(state, "acc_delta")) + eps) / (abs(v) + eps)) * grad
