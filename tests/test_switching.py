@@ -6,6 +6,16 @@ import pytest
 import torch
 from helpers import assert_same, noise, parameters, params_of, snapshot, train
 from torch import nn, optim
+from torch.optim.lr_scheduler import (
+    ChainedScheduler,
+    CosineAnnealingLR,
+    CyclicLR,
+    ExponentialLR,
+    LambdaLR,
+    LinearLR,
+    OneCycleLR,
+    SequentialLR,
+)
 
 import headway
 
@@ -54,14 +64,14 @@ def test_the_loss_does_not_jump_and_the_schedule_goes_on(theirs, ours, settings)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 1))
     optimizer, inputs, losses = theirs(model.parameters(), **settings), torch.randn(512, 4), []
-    schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.995)
+    schedule = ExponentialLR(optimizer, 0.995)
 
     def loss_on(x):
         return (model(x)[:, 0] - x.sum(1).sin()).square().mean()
 
     for step in range(200):
         if step == 150:
-            optimizer = schedule.optimizer = ours.from_torch(optimizer)
+            optimizer = ours.from_torch(optimizer)
         optimizer.zero_grad()
         loss_on(inputs[torch.randint(512, (64,))]).backward()
         optimizer.step()
@@ -69,6 +79,31 @@ def test_the_loss_does_not_jump_and_the_schedule_goes_on(theirs, ours, settings)
         losses.append(loss_on(inputs).item())
     assert max(losses[150:]) <= max(losses[130:150]) < losses[0] / 2
     assert optimizer.param_groups[0]["lr"] == pytest.approx(settings["lr"] * 0.995**200)
+
+
+@pytest.mark.parametrize("factor", [None, 3])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda x: SequentialLR(x, [LinearLR(x, 0.1, 1, 5), CosineAnnealingLR(x, 9)], [5]),
+        lambda x: ChainedScheduler([LinearLR(x, 0.1, 1, 5), ExponentialLR(x, 0.9)]),
+        lambda x: LambdaLR(x, lambda step: 1 / (1 + step)),
+        lambda x: OneCycleLR(x, 0.1, 12),
+        lambda x: CyclicLR(x, 0.01, 0.1, 2),
+    ],
+)
+def test_schedulers_drive_the_new_optimizer(schedule, factor):
+    def rates(is_switched):
+        scheduler = schedule(optimizer := optim.AdamW(parameters(), 0.01))
+        for step in range(10):
+            if is_switched and step == 3:
+                lr = {"lr": factor * optimizer.param_groups[0]["lr"]} if factor else {}
+                optimizer = headway.AdamWT.from_torch(optimizer, **lr)
+            train(optimizer, 1)
+            scheduler.step()
+            yield optimizer.param_groups[0]["lr"]
+
+    assert [*rates(True)][3:] == pytest.approx([(factor or 1) * x for x in rates(False)][3:])
 
 
 def test_sgds_buffer_becomes_acutums():
