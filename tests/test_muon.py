@@ -137,3 +137,12 @@ def test_groups_leave_out_embeddings_heads_and_what_is_named():
     for stranger, label in ("haed", "'haed'"), (nn.Linear(3, 3), "this Linear"):
         with pytest.raises(ValueError, match=f"cannot exclude {label}"):
             headway.muon_groups(model, exclude=[stranger])
+
+
+def test_groups_find_heads_inside_wrappers_and_tell_stacks_from_kernels():
+    layers = {name: nn.Linear(3, 3, bias=False) for name in ("body", "head", "classifier")}
+    inner = nn.ModuleDict({**layers, "conv": nn.Conv1d(3, 3, 3, bias=False)})
+    inner.get_output_embeddings = lambda: inner.head
+    inner.experts = nn.Parameter(torch.ones(3, 3, 3))
+    kept, _ = headway.muon_groups(nn.Sequential(inner))
+    assert set(kept["params"]) == {inner.body.weight, inner.conv.weight}

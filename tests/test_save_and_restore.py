@@ -125,5 +125,7 @@ def test_an_empty_round_trip_and_new_parameters_as_in_accelerate(make):
 def test_a_users_own_state_entries_survive(make):
     source, target = make(parameters()), make(parameters())
     source.state[train(source)[0]]["note"] = torch.tensor([1, 2])
+    source.state["epoch"] = 3
     target.load_state_dict(source.state_dict())
+    assert target.state["epoch"] == 3
     assert_same(target.state[params_of(target)[0]]["note"], torch.tensor([1, 2]))

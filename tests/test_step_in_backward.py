@@ -81,6 +81,15 @@ def test_loading_a_checkpoint_abandons_a_step_that_has_begun():
     assert optimizer.state[param]["step"] == 1
 
 
+def test_a_rate_that_is_set_after_backward_is_refused():
+    (param,) = parameters([(3,)])
+    headway.StepInBackward(optimizer := headway.AdamT([param]))
+    param.sum().backward()
+    optimizer.param_groups[0]["lr"] /= 10
+    with pytest.raises(RuntimeError, match="set it before backward"):
+        optimizer.step()
+
+
 def test_a_bad_option_is_refused_before_the_first_parameter_moves():
     params = parameters()
     headway.StepInBackward(optimizer := headway.AdamT(params))

@@ -218,3 +218,27 @@ def test_bad_options(option):
         headway.AdamT(parameters(), **option)
     with pytest.raises(ValueError, match="belongs to the whole optimizer"):
         headway.AdamT([{"params": parameters(), **option}])
+
+
+def test_a_schedule_that_ends_a_rounding_error_below_zero():
+    optimizer = headway.AdamWT(parameters())
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, end_factor=0, total_iters=10)
+    for _ in range(10):
+        before = twins(train(optimizer, 1))
+        scheduler.step()
+    assert optimizer.param_groups[0]["lr"] < 0
+    assert_same(train(optimizer, 1), before)
+
+
+@pytest.mark.cpu
+def test_defaults_build_the_same_optimizer_again(make):
+    optimizer = make(parameters())
+    again = type(optimizer)(parameters(), **optimizer.defaults, engine=make.engine)
+    assert_same(train(again), train(optimizer))
+
+
+def test_sgds_switches_are_accepted_when_off():
+    plain = train(headway.Acutum(parameters()))
+    assert_same(train(headway.Acutum(parameters(), dampening=0, nesterov=False)), plain)
+    with pytest.raises(ValueError, match="no dampening or nesterov"):
+        headway.Acutum(parameters(), nesterov=True)

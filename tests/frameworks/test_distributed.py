@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import OPTIMIZERS, assert_same, noise, through_a_file
+from helpers import OPTIMIZERS, assert_same, noise, through_a_file, train
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -298,13 +298,20 @@ def _zero():
         for rank in range(2):
             optimizer.consolidate_state_dict(rank)
             if rank == dist.get_rank():
-                saved = copy.deepcopy(optimizer.state_dict())
+                saved = through_a_file(optimizer.state_dict())
         (optimizer := wrap(model, name, **settings)).load_state_dict(saved)
         fit(model, optimizer, range(2, 4), my_share())
         expected = fit(
             alone := network(), getattr(headway, name)(alone.parameters(), **settings), range(4)
         )
         assert_equal_to_rounding(model.parameters(), expected.parameters())
+
+    model = network(torch.float32)
+    train(optimizer := wrap(model, "AdamWT", state_dtype=torch.int8), 1)
+    optimizer.consolidate_state_dict(0)
+    if dist.get_rank() == 0:
+        (plain := headway.AdamWT(model.parameters())).load_state_dict(optimizer.state_dict())
+        assert_same(plain.state_dict()["state"], optimizer.state_dict()["state"])
 
     lone = nn.Linear(2, 2, bias=False)  # which leaves one rank with nothing
     for settings, remedy in (
@@ -352,6 +359,8 @@ def _fsdp1():
         ):
             with pytest.raises(RuntimeError, match=f"FSDP1.*{fault}.*fully_shard"):
                 build(model.parameters())
+        with pytest.raises(RuntimeError, match="cannot step in backward: FSDP1"):
+            headway.StepInBackward(optimizer)
 
 
 def test_fsdp1_is_right_or_refused_on_every_rank():

@@ -5,12 +5,11 @@ from pathlib import Path
 
 # docs/frameworks.md gives the reason for each.
 KNOWN = [
+    "Acutum rescales its momentum, so it has no dampening or nesterov",
     "allowed: betas must be either both floats or both Tensors",
     r"allowed: betas\[0\] as a Tensor is not supported for capturable=False and foreach=True",
     "allowed: lr as Tensor doesn't work with foreach & not capturable",
     "differentiable must be False, got True",
-    "got an unexpected keyword argument 'dampening'",
-    "got an unexpected keyword argument 'nesterov'",
 ]
 
 

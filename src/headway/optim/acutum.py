@@ -39,6 +39,7 @@ class Acutum(RuleOptimizer):
         norm: Take norms over each "tensor", or "global"ly as the paper does: over every
             parameter with a gradient, in all the groups that have this setting.
         momentum_decay: λ in [0, 1] for βₜ = β λᵗ⁻¹, or "1/t" for βₜ = β / t.
+        dampening, nesterov: SGD's, accepted only when they are off.
         **options: `maximize`, `projection`, `engine` and the rest: see `RuleOptimizer`.
     """
 
@@ -54,6 +55,10 @@ class Acutum(RuleOptimizer):
         *,
         norm: Literal["tensor", "global"] = "tensor",
         momentum_decay: float | Literal["1/t"] = 1.0,
+        dampening: Literal[0] = 0,
+        nesterov: Literal[False] = False,
         **options: Unpack[Options],
     ) -> None:
+        if dampening or nesterov:
+            raise ValueError("Acutum rescales its momentum, so it has no dampening or nesterov")
         super().__init__(params, self.settings_among(locals()), **options)

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,15 +32,17 @@ class StepInBackward:
         True
         >>> optimizer.step()
 
-    Raises RuntimeError, before anything changes, if the result could not be the same.
+    Raises RuntimeError, before anything changes, for what needs every gradient at once. `step`
+    raises if a setting has changed since `backward`, which is too late for it.
     """
 
     def __init__(self, optimizer: RuleOptimizer) -> None:
         if not isinstance(optimizer, RuleOptimizer):
             raise TypeError(
-                f"StepInBackward needs a headway optimizer, got {type(optimizer).__name__}"
+                f"StepInBackward needs a headway optimizer itself, got {type(optimizer).__name__}"
             )
         self._optimizer, self._is_paused = optimizer, False
+        self._settings: list[Any] = []  # those that this step's early updates used
         self._check_optimizer()
         self._check_surroundings()
         self._is_first = True  # a wrapper or a scaler may yet be made before the first step
@@ -53,6 +56,7 @@ class StepInBackward:
             param.register_post_accumulate_grad_hook(partial(self._step, *place))
             for param, place in places.items()
         ]
+        self._handles.append(optimizer.register_step_post_hook(self._check_settings_held))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -80,15 +84,23 @@ class StepInBackward:
             return  # step() will find the gradient
         if not optimizer.stepped_early:
             self._check_optimizer()
+            self._settings = list(map(optimizer.rule.read, optimizer.param_groups))
         if self._is_first:
             self._check_surroundings()
             self._is_first = False
         run_eagerly(partial(update_one, index=index, position=position), optimizer)
         param.grad = None
 
+    def _check_settings_held(self, *_: object) -> None:
+        used, self._settings, optimizer = self._settings, [], self._optimizer
+        if used != list(map(optimizer.rule.read, optimizer.param_groups[: len(used)])):
+            _refuse("a setting such as lr changed after the update; set it before backward()")
+
     def _check_optimizer(self) -> None:
         self._optimizer._check_options()
         for group in self._optimizer.param_groups:
+            if any(getattr(param, "_fsdp_flattened", False) for param in group["params"]):
+                _refuse("FSDP1 averages gradients only after they are ready; use fully_shard")
             if group.get("max_grad_norm") is not None:
                 _refuse("max_grad_norm needs every gradient at once")
             if self._optimizer.rule.read(group)[0].is_global:

@@ -99,7 +99,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             "fused": fused,
             "capturable": capturable,
         }
-        defaults = settings | shared | checkpoint.stamp(self.rule)
+        defaults = settings | shared
         checkpoint.check_settings(self.rule, defaults)
         self.engine, self.projection, self.state_dtype = engine, projection, state_dtype
         self.grad_norm: Tensor | None = None
@@ -112,8 +112,9 @@ class RuleOptimizer(torch.optim.Optimizer):
     def from_torch(cls, optimizer: torch.optim.Optimizer, **overrides: Any) -> Self:
         """Take over in mid-run from torch's counterpart, which is left as it was.
 
-        Groups, settings, averages and step counts are kept, and trends start at zero. `overrides`
-        are constructor arguments, and apply to every group.
+        Groups, settings, averages and step counts are kept, and trends start at zero. Torch's
+        schedulers drive the new optimizer from now on. `overrides` are constructor arguments, and
+        apply to every group; an `lr` among them rescales the schedule.
 
         Examples:
             >>> adamw = torch.optim.AdamW(torch.nn.Linear(4, 2).parameters(), lr=3e-4)
@@ -174,7 +175,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         except RuntimeError:
             self.param_groups.pop()
             raise
-        param_group.update(checkpoint.stamp(self.rule))
+        param_group.update(checkpoint.stamp(self.rule, self.state_dtype == torch.int8))
 
     def state_dict(self) -> dict[str, Any]:
         """Torch's form of checkpoint, which `torch.load(weights_only=True)` can read."""
@@ -184,7 +185,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy in a checkpoint bit for bit, or raise ValueError and change nothing."""
-        state: dict[Tensor, Any] = {}
+        state: dict[Any, Any] = {}
 
         # Torch would cast the state and check no shapes, so it gets the groups alone. Going
         # through hooks puts this after the user's pre-hooks and before their post-hooks.

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 
-def stamp(rule: Rule) -> dict[str, Any]:
+def stamp(rule: Rule, is_8_bit: bool = False) -> dict[str, Any]:
     """Kept in every group, since distributed checkpoints drop any other place for it."""
-    return {"algorithm": rule.name, "format_version": FORMAT, "has_8_bit_state": False}
+    return {"algorithm": rule.name, "format_version": FORMAT, "has_8_bit_state": is_8_bit}
 
 
 def check_settings(rule: Rule, group: Mapping[str, Any]) -> None:
@@ -41,9 +41,7 @@ def has_8_bit_state(group: Mapping[str, Any], state: Mapping[Any, Any]) -> bool:
     return any(getattr(x, "dtype", None) == torch.int8 for x in values)
 
 
-def read_state(
-    checkpoint: Mapping[str, Any], optimizer: "RuleOptimizer"
-) -> dict[Tensor, dict[str, Any]]:
+def read_state(checkpoint: Mapping[str, Any], optimizer: "RuleOptimizer") -> dict[Any, Any]:
     """Each parameter's saved state, sharing nothing with `checkpoint`; ValueError on a mismatch."""
     rule, groups = optimizer.rule, optimizer.param_groups
     saved_groups, saved_state = checkpoint.get("param_groups"), checkpoint.get("state")
@@ -55,16 +53,23 @@ def read_state(
             f"but the optimizer has {len(groups)}"
         )
 
-    if damaged := [key for key, values in saved_state.items() if not isinstance(values, Mapping)]:
-        raise ValueError(f"the checkpoint's state for {damaged[0]!r} is not a dictionary")
-
-    state, claimed = {}, set()
     for index, (saved, group) in enumerate(zip(saved_groups, groups, strict=True)):
         _check_group(saved, group, index, rule)
+    claimed = {key for saved in saved_groups for key in saved["params"]}
+    state: dict[Any, Any] = {}
+    is_numbered = any(type(key) is int for key in saved_state)
+    for key, values in saved_state.items():
+        if is_numbered and isinstance(key, str) and not key.isdigit():
+            state[key] = copy.deepcopy(values)  # the user's own entry, which torch keeps too
+        elif not isinstance(values, Mapping):
+            raise ValueError(f"the checkpoint's state for {key!r} is not a dictionary")
+        elif values and key not in claimed:
+            raise ValueError(f"the checkpoint has state for {key!r}, which is in no group")
+
+    for saved, group in zip(saved_groups, groups, strict=True):
         _check_nothing_was_cast(saved, saved_state)
         for_matrices = rule.read(saved)[0]
         for_vectors = rule.read({**saved, **optimizer.for_vectors})[0]
-        claimed.update(saved["params"])
         for key, param in zip(saved["params"], group["params"], strict=True):
             try:
                 if values := saved_state.get(key):
@@ -72,8 +77,6 @@ def read_state(
                     state[param] = _copy_state(values, param, program, optimizer.state_dtype)
             except MisfitError as misfit:
                 raise ValueError(f"in the checkpoint, {name_of(param, groups)} {misfit}") from None
-    if strays := [key for key, values in saved_state.items() if values and key not in claimed]:
-        raise ValueError(f"the checkpoint has state for {strays[0]!r}, which is in no group")
     return state
 
 

@@ -4,11 +4,14 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, Unpack
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from headway.optim.base import Options, RuleOptimizer
 from headway.optim.naming import Group
 from headway.rules.muont import MUONT
+
+_HEADS = "classifier", "score", "qa_outputs"  # in Transformers, besides a language model's
 
 
 class MuonT(RuleOptimizer):
@@ -63,19 +66,25 @@ class MuonT(RuleOptimizer):
 def muon_groups(model: nn.Module, exclude: Iterable[nn.Module | Tensor | str] = ()) -> list[Group]:
     """The model's parameters in two groups, of which `MuonT` does not orthogonalize the second.
 
-    That one holds every `nn.Embedding`, a Transformers model's output head, and whatever is in
-    `exclude`: modules, parameters, or the names of either.
+    That one holds every `nn.Embedding`, the output heads of Transformers models, stacks of matrices
+    such as experts, and whatever is in `exclude`: modules, parameters, or the names of either.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"muon_groups takes the model itself, not a {type(model).__name__}")
-    modules, named = dict(model.named_modules()), dict(model.named_parameters())
+    modules: dict[str, Any] = dict(model.named_modules())
+    named = dict(model.named_parameters())
     known = modules | dict(model.named_parameters(remove_duplicate=False))
     parts: list[Any] = [exclude] if isinstance(exclude, nn.Module | Tensor | str) else [*exclude]
-    parts += (x for x in modules.values() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
-    if (head := getattr(model, "get_output_embeddings", lambda: None)()) is not None:
-        parts.append(head)
+    left_out = {param for param in named.values() if not is_lazy(param) and param.ndim == 3}
+    for module in modules.values():
+        if isinstance(module, nn.Conv1d | nn.ConvTranspose1d):  # whose kernels are no stacks
+            left_out -= set(module.parameters())
+        elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            parts.append(module)
+        elif hasattr(module, "get_output_embeddings"):
+            heads = [module.get_output_embeddings(), *(getattr(module, x, None) for x in _HEADS)]
+            parts += (head for head in heads if isinstance(head, nn.Module))
 
-    left_out: set[Tensor] = set()
     for part in parts:
         found: Any = known.get(part) if isinstance(part, str) else part
         if not any(found is x for x in known.values()):

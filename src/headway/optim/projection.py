@@ -61,6 +61,8 @@ class Ball:
         return Batch(BALL[self.norm], numbers, [params]).to_shards()
 
 
+torch.serialization.add_safe_globals([Box, Ball])  # ZeroRedundancyOptimizer saves its arguments
+
 _LOW, _HIGH = Number("[-inf, inf)"), Number("(-inf, inf]")
 
 ProjectionFunction = Callable[[list[Tensor]], Sequence[Tensor] | None]

@@ -58,6 +58,8 @@ class Number:
                 return True
             number = _to_float(value)
         if not self._low <= number <= self._high:
+            if name == "lr" and -1e-12 < number < 0:  # where torch's LinearLR can end, by rounding
+                return self.read(name, 0.0, numbers)
             allowed = " or ".join([f"a number in {self.interval}", *map(repr, self.words)])
             raise ValueError(f"{name} must be {allowed}, got {value!r}")
         if self.skip_zero and number == 0:
