@@ -31,6 +31,17 @@ def test_zeroing_the_levels_is_zeroing_everything(name, state_dtype, engine):
     assert_same(after_zeroing(LEVELS[name].__contains__), after_zeroing(lambda key: True))
 
 
+def test_a_level_that_was_pushed_below_zero_restarts_its_trends(engine):
+    def step_from_negative(keeps_trends):
+        (param,) = train(optimizer := headway.AdamT(parameters([(40,)]), engine=engine))
+        optimizer.state[param]["exp_avg_sq"].neg_()
+        for key in "exp_avg_trend", "exp_avg_sq_trend":
+            optimizer.state[param][key] *= keeps_trends
+        return train(optimizer, 1)
+
+    assert_same(step_from_negative(True), step_from_negative(False))
+
+
 def test_pruning_only_the_levels_is_refused_with_the_names_to_cover():
     (param,) = train(optimizer := headway.AdamT(parameters([(6,)])))
     param.data, param.grad = param.data[:3], None

@@ -84,7 +84,7 @@ def _refit(batch: Batch, position: int, dtypes: tuple[torch.dtype, ...]) -> None
             checks.check_slot(name, slot, param, name in batch.program.ratios)
         checks.check_codes([x for x, dtype in zip(old, dtypes, strict=True) if dtype == torch.int8])
     except checks.MisfitError as misfit:
-        names = ", ".join(batch.program.slots)
+        names = ", ".join(sorted(batch.program.slots))
         raise checks.MisfitError(f"{misfit}; code that edits state must cover {names}") from None
     placed = [slot if _lies_like(slot, param) else copy_slot(slot, param) for slot in old]
     for index, slot in enumerate(in_dtypes(placed, batch.program, dtypes)):
