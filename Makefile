@@ -17,8 +17,8 @@ test-long: .venv/ready
 
 # Installs nothing: it needs torch, Triton, Numba, pytest, pytest-xdist and Hypothesis.
 gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest --gpu -n logical --maxprocesses 12 --dist worksteal tests/test_*.py
-	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
+	PYTHONPATH="$(CURDIR)/src" $(PYTHON) -m pytest --gpu -n logical --maxprocesses 12 --dist worksteal tests/test_*.py
+	PYTHONPATH="$(CURDIR)/src" $(PYTHON) benchmarks/gpu.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .
