@@ -55,7 +55,7 @@ while step < (args.stop_at or args.steps):
     optimizer.step()
     optimizer.zero_grad()
     if rank == 0:
-        print(f"step {step}: loss {loss.item():.4f}")
+        print(f"step {step}: loss {loss.item():.4f}", flush=True)
 
 dcp.save(state_at(step), checkpoint_id=checkpoint)
 weights = {name: value.full_tensor() for name, value in model.state_dict().items()}
@@ -63,3 +63,4 @@ if rank == 0:
     torch.save(weights, args.out / "model.pt")
 dist.barrier()
 dist.destroy_process_group()
+os._exit(0)  # Gloo's threads can abort an interpreter that is shutting down
