@@ -32,7 +32,7 @@ def copy_of(batch: Any) -> Any:
         is_read_only = isinstance(item, Mapping) and not isinstance(item, MutableMapping)
         if isinstance(item, Tensor):  # `deepcopy` would copy all that it is a view of
             ready[id(item)] = item.detach().clone().requires_grad_(item.requires_grad)
-        elif is_read_only or not (_is_array(item) or _parts(item, item is batch) is not None):
+        elif is_read_only or (not _is_array(item) and _parts(item, item is batch) is None):
             ready[id(item)] = item
     return copy.deepcopy(batch, ready)
 

@@ -85,11 +85,11 @@ class Workload:
         return {"loss": self.loss, **self.metrics}
 
     def compute_loss(self, model: nn.Module, batch: Any) -> Tensor:
-        loss: Tensor = apply_measure(self.loss, model, batch)
+        loss: Tensor = _apply(self.loss, model, batch)
         return loss
 
     def evaluate(self, name: str, model: nn.Module, batch: Any) -> float:
-        value = apply_measure(self.measures[name], model, batch)
+        value = _apply(self.measures[name], model, batch)
         if math.prod(getattr(value, "shape", ())) != 1:
             raise LabError(f"the metric {name!r} must give one number for a batch")
         return float(value.item() if hasattr(value, "item") else value)
@@ -112,7 +112,7 @@ class Workload:
         return multiplier
 
 
-def apply_measure(measure: Measure, model: nn.Module, batch: Any) -> Any:
+def _apply(measure: Measure, model: nn.Module, batch: Any) -> Any:
     """A loss or a metric, which can be one of torch's criteria."""
     if _is_criterion(measure):
         inputs, targets = _pair(batch, "one of torch's criteria")

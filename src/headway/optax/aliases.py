@@ -14,7 +14,7 @@ from jax import Array
 
 from headway.optax import transforms
 from headway.optax.adapter import scale_by_rule
-from headway.rules import Rule, State, Value
+from headway.rules.momentum import MOMENTUM
 from headway.rules.settings import NON_NEGATIVE
 
 _Factory = Callable[..., optax.GradientTransformation]
@@ -24,15 +24,6 @@ _AROUND = "learning_rate", "weight_decay", "mask", "weight_decay_mask"  # not th
 _OURS = {"eps_in_sqrt": False} | dict.fromkeys(
     ["mu_dtype", "accumulator_dtype"], jnp.dtype("float32")
 )
-
-
-def _accumulate(param: Value, grad: Value, state: State, t: Value, *, momentum: Value) -> Value:
-    """Optax's RMSprop does this after the learning rate. `optax.trace` could do it in 16 bits."""
-    total = state["momentum_buffer"] = momentum * state["momentum_buffer"] + grad
-    return param - total
-
-
-_MOMENTUM = Rule("Momentum", _accumulate, momentum=NON_NEGATIVE)
 
 
 def _optimizer(name: str, scale: _Factory, counterpart: _Factory) -> _Factory:
@@ -54,7 +45,8 @@ def _optimizer(name: str, scale: _Factory, counterpart: _Factory) -> _Factory:
 
         steps = [optax.scale_by_learning_rate(given["learning_rate"])]
         if counterpart is optax.rmsprop and (momentum := given.pop("momentum")) is not None:
-            steps.append(scale_by_rule(_MOMENTUM, momentum=momentum))
+            # After the learning rate, as in Optax, whose own `trace` could keep it in 16 bits.
+            steps.append(scale_by_rule(MOMENTUM, momentum=momentum))
         steps.insert(0, scale(**{key: x for key, x in given.items() if key in own}))
         if (decay := given["weight_decay"]) is not None:
             mask = given.get("weight_decay_mask") if given["mask"] is None else given["mask"]

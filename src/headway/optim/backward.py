@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from headway.optim.base import RuleOptimizer
 from headway.optim.naming import name_of
+from headway.optim.partitions import is_flattened_by_fsdp1
 from headway.optim.step import run_eagerly, update_one
 
 
@@ -99,7 +100,7 @@ class StepInBackward:
     def _check_optimizer(self) -> None:
         self._optimizer._check_options()
         for group in self._optimizer.param_groups:
-            if any(getattr(param, "_fsdp_flattened", False) for param in group["params"]):
+            if is_flattened_by_fsdp1(group):
                 _refuse("FSDP1 averages gradients only after they are ready; use fully_shard")
             if group.get("max_grad_norm") is not None:
                 _refuse("max_grad_norm needs every gradient at once")

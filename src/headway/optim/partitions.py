@@ -25,9 +25,13 @@ def is_built_by_zero() -> bool:
     return any(frame.f_globals.get("__name__") == _ZERO for frame, _ in frames)
 
 
+def is_flattened_by_fsdp1(group: Group) -> bool:
+    return any(getattr(param, "_fsdp_flattened", False) for param in group["params"])
+
+
 def check(optimizer: "RuleOptimizer", groups: Sequence[Group]) -> None:
     for group in groups:
-        if any(getattr(param, "_fsdp_flattened", False) for param in group["params"]):
+        if is_flattened_by_fsdp1(group):
             _check("FSDP1", "flat slices", optimizer, group, whole_tensors=False)
         elif optimizer.is_partitioned:
             _check("ZeroRedundancyOptimizer", "some tensors", optimizer, group, whole_tensors=True)

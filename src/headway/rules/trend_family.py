@@ -2,6 +2,7 @@
 
 from headway.rules.decay import add_decay
 from headway.rules.holt import Holt, ratios_of_mean, ratios_of_square
+from headway.rules.momentum import accumulate
 from headway.rules.restarts import restart_trends
 from headway.rules.rule import Rule
 from headway.rules.settings import (
@@ -47,7 +48,7 @@ def rmspropt(
         v = holt.smooth(state, "square_avg", grad * grad, trend_floor)
     direction = grad / (sqrt(abs(v)) + eps)
     if momentum is not None:
-        direction = state["momentum_buffer"] = momentum * state["momentum_buffer"] + direction
+        direction = accumulate(state, direction, momentum)
     return param - lr * direction
 
 

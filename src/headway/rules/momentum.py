@@ -1,0 +1,18 @@
+"""Heavy-ball momentum: a decaying sum, and so no average that could have a trend."""
+
+from headway.rules.rule import Rule
+from headway.rules.settings import NON_NEGATIVE
+from headway.rules.symbols import Value
+from headway.rules.tracing import State
+
+
+def accumulate(state: State, x: Value, momentum: Value) -> Value:
+    total = state["momentum_buffer"] = momentum * state["momentum_buffer"] + x
+    return total
+
+
+def heavy_ball(param: Value, grad: Value, state: State, t: Value, *, momentum: Value) -> Value:
+    return param - accumulate(state, grad, momentum)
+
+
+MOMENTUM = Rule("Momentum", heavy_ball, momentum=NON_NEGATIVE)
