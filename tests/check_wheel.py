@@ -28,6 +28,7 @@ optimizer = headway.optax.acutum(0.5)
 print(optimizer.update(jnp.ones(1), optimizer.init(jnp.ones(1)))[0])
 """
 COMPARE = ["compare", "digits", "--trials", "1", "--seeds", "2", "--steps", "5"]
+WITHOUT_RAY = "no build for Python" if sys.version_info >= (3, 15) else "pip install 'headway[ray]'"
 # For each extra: the arguments to Python, and what must be printed.
 CASES = {
     "": [
@@ -38,7 +39,7 @@ CASES = {
     ],
     "lab": [
         (["-m", "headway", *COMPARE], "report.html"),
-        (["-m", "headway", *COMPARE, "--ray", "local"], "pip install 'headway[ray]'"),
+        (["-m", "headway", *COMPARE, "--ray", "local"], WITHOUT_RAY),
     ],
     "jax": [(["-c", UPDATE], "[-0.5]")],
 }

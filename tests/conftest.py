@@ -21,6 +21,7 @@ settings.load_profile("quick")
 
 # In Triton's slow interpreter, these stand for the rest in the tests that take any optimizer.
 INTERPRETED = "adamwt", "acutum", "acutum-global"
+QUICK = "adamwt", "acutum", "muont"  # and these do under --quick
 
 
 def pytest_addoption(parser):
@@ -29,6 +30,9 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--long", action="store_true", help="cut nothing short for Triton's interpreter"
+    )
+    parser.addoption(
+        "--quick", action="store_true", help="leave out Triton, slow tests and most optimizers"
     )
 
 
@@ -61,6 +65,9 @@ def pytest_collection_modifyitems(config, items):
             is_shared = "engine" in item.fixturenames and not item.get_closest_marker("host")
             return is_for_gpu or (is_shared and not is_for_cpu)
         case = item.callspec.params if hasattr(item, "callspec") else {}
+        if config.getoption("quick"):
+            is_slow = item.get_closest_marker("slow") or case.get("engine") == "triton"
+            return not (is_for_gpu or is_slow) and case.get("make", "adamwt") in QUICK
         if case.get("engine") == "triton" and not config.getoption("long"):
             return not is_for_gpu and case.get("make", "adamwt") in INTERPRETED
         return not is_for_gpu

@@ -140,6 +140,7 @@ def assert_norm_is_accurate(size, engine):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_the_norm_of_a_hundred_million_elements(engine):
     assert_norm_is_accurate(10**8, engine)
 

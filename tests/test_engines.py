@@ -62,6 +62,7 @@ def test_a_named_engine_runs_or_raises():
     assert_same(snapshot(optimizer), before)
 
 
+@pytest.mark.slow
 def test_without_numba_the_portable_engine_steps_in():
     output = run_python("""
         import sys, torch, headway
@@ -96,6 +97,7 @@ def test_two_optimizers_in_two_threads(make):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_one_thread_starts_no_others_and_no_folder_is_written(tmp_path):
     script = """
         import os, torch, headway
@@ -119,6 +121,7 @@ def test_one_thread_starts_no_others_and_no_folder_is_written(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.parametrize("first_step", ["parent", "child"])
+@pytest.mark.slow
 def test_forked_children_and_loader_workers(first_step):
     script = """
         import os, signal, sys, torch, headway

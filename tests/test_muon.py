@@ -39,6 +39,7 @@ def test_whole_runs_are_exact_in_float64(settings, dtype, engine, steps_for):
 
 
 @pytest.mark.parametrize("shape", [(3072, 768), (64, 40_000)], ids=str)
+@pytest.mark.slow
 def test_millions_of_elements_in_float32(shape):
     make, params = Subject("MuonT", {"precision": "float32"}, "auto"), zeros([shape], torch.float32)
     paper = make.paper(params)
@@ -59,6 +60,7 @@ def test_a_float16_matrix_takes_a_momentum_beyond_its_range(engine, size):
 
 
 @pytest.mark.parametrize("wave", [60, 1 << 20])
+@pytest.mark.slow
 def test_large_matrices_and_many_waves(monkeypatch, wave):
     monkeypatch.setattr(matrices, "_CPU_WAVE", wave)
     make, params = Subject("MuonT", {}, "auto"), zeros([(513, 520), (530, 513), *SHAPES * 2])

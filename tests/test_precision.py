@@ -74,6 +74,7 @@ def test_unsound_forms_are_refused():
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize(("grad", "decay"), [(1.0, 0.0), (0.0, 1.0)], ids=["updates", "decay"])
 @pytest.mark.long
+@pytest.mark.slow
 def test_small_changes_are_not_lost(engine, dtype, grad, decay):
     def run(dtype):
         param = torch.ones(2000, dtype=dtype, requires_grad=True)

@@ -121,6 +121,7 @@ def test_what_needs_every_gradient_is_refused_then_or_later(settings, reason):
         ("torch.nn.parallel.DistributedDataParallel(model)", "DistributedDataParallel"),
     ],
 )
+@pytest.mark.slow
 def test_scalers_and_ddp_are_refused_even_if_made_afterwards(wrap, reason):
     output = run_python(f"""
         import os, torch, headway

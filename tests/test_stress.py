@@ -111,6 +111,7 @@ TestTraining = Training.TestCase
 TestTraining.settings = settings(max_examples=80, stateful_step_count=25)
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_steps_keep_nothing():
     optimizer = headway.Acutum(parameters(), max_grad_norm=1.0, lr=1e-6)
     train(optimizer)

@@ -27,6 +27,7 @@ import headway
 from headway.engines.flat import carry
 from headway.optim import capture as capturing
 
+pytestmark = pytest.mark.slow
 COMPILING = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
 

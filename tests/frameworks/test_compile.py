@@ -6,6 +6,8 @@ from helpers import OPTIMIZERS, Subject, noise
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
 @pytest.mark.parametrize("lr", [float, torch.tensor])

@@ -18,7 +18,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import headway
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface"),
+]
 
 PLAIN = {label: partial(getattr(headway, x[0]), **x[1]) for label, x in OPTIMIZERS.items()}
 EVERY_STAGE = partial(PLAIN["acutum-global"], max_grad_norm=0.5, projection=headway.Ball(1))

@@ -263,6 +263,7 @@ def test_bad_settings(build, message):
         build()
 
 
+@pytest.mark.slow
 def test_sharded_arrays_and_an_orbax_round_trip_without_torch(tmp_path):
     script = """
         import sys, jax, numpy as np, optax, orbax.checkpoint as ocp, headway.optax as ours

@@ -3,6 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
 # docs/frameworks.md gives the reason for each.
 KNOWN = [
     "Acutum rescales its momentum, so it has no dampening or nesterov",

@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import assert_same, run_python
 
+pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 RUNS = [

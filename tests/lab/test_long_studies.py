@@ -52,6 +52,7 @@ def is_group_alive(group):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="signals and process groups")
 @pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.slow
 def test_a_killed_study_resumes_to_the_same_losses(tmp_path, unbroken, count):
     out = tmp_path / "study"
     command = [
@@ -80,6 +81,8 @@ def test_a_killed_study_resumes_to_the_same_losses(tmp_path, unbroken, count):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Ray's local clusters")
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="Ray has no build for Python 3.15")
+@pytest.mark.slow
 def test_a_ray_cluster_that_loses_a_node(tmp_path, unbroken):
     script = """
         import pathlib, sys, threading, time
@@ -114,6 +117,7 @@ def test_a_ray_cluster_that_loses_a_node(tmp_path, unbroken):
     assert curves_in(out) == unbroken
 
 
+@pytest.mark.slow
 def test_a_loader_with_workers_of_its_own_gives_the_same_losses_in_workers(tmp_path):
     class Noisy(torch.utils.data.Dataset):
         def __len__(self):

@@ -3,6 +3,7 @@
 import json
 import re
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_the_main_job(tmp_path, capsys):
     assert (
         cli.main(
@@ -151,6 +153,19 @@ def test_a_missing_extra_gets_one_line(monkeypatch, capsys):
     assert capsys.readouterr().err.endswith("pip install 'headway[lab]'\n")
 
 
+@pytest.mark.parametrize(
+    ("version", "message"),
+    [((3, 14), "pip install 'headway[ray]'"), ((3, 15), "Ray has no build for Python 3.15")],
+)
+def test_a_missing_ray_gets_one_line_and_no_folder(monkeypatch, capsys, tmp_path, version, message):
+    monkeypatch.setattr("headway.lab.errors.find_spec", lambda name: name != "ray")
+    monkeypatch.setattr("headway.lab.errors.sys", SimpleNamespace(version_info=version))
+    assert cli.main(["compare", "digits", "--ray=local", f"--out={tmp_path / 'study'}"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "study").exists()
+
+
 def test_help_imports_nothing_heavy_and_lists_what_there_is():
     output = run_python("""
         import contextlib, sys
@@ -163,6 +178,7 @@ def test_help_imports_nothing_heavy_and_lists_what_there_is():
     assert all(name in re.sub(r"\s", "", output) for name in [*built_in.WORKLOADS, *bench.MODELS])
 
 
+@pytest.mark.slow
 def test_bench_prints_every_ratio(capsys, monkeypatch):
     monkeypatch.setattr(bench, "first_steps", dict)
     assert cli.main(["bench", "--models=logreg", "--rounds=1"]) == 0

@@ -20,6 +20,7 @@ GENERATED = Source(generated=True)
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
+@pytest.mark.slow
 def test_every_experiment_runs(name, tmp_path, capsys):
     assert cli.main(["paper", name, "--budget=smoke", "--threads=1", "--out", str(tmp_path)]) == 0
     results = json.loads((tmp_path / "results.json").read_text())

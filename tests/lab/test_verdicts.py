@@ -27,6 +27,7 @@ def analyse(curve_of, names=("base", "new"), trials=3, seeds=4, **changes):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_equal_contenders_seldom_produce_a_winner(shape):
     assert false_winners(800, **shape) <= 0.05
 

@@ -312,19 +312,35 @@ from headway import lab
 class Batch:
     x: torch.Tensor
 
-rows = torch.linspace(-1, 1, 24).view(8, 3)
-loader = torch.utils.data.DataLoader(
-    rows, 4, num_workers=1, timeout=30, collate_fn=lambda rows: Batch(torch.stack(rows))
-)
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        torch.multiprocessing.set_forkserver_preload(["torch"])  # for speed alone
+        return 8
+
+    def __getitem__(self, index):
+        return torch.full([3], index / 8)
+
+def collate(rows):
+    return Batch(torch.stack(rows))
+
+loader = torch.utils.data.DataLoader(Rows(), 4, num_workers=1, timeout=60, {})
 loss = lambda model, batch: model(batch.x).square().mean()
-workload = lab.Workload(lambda: torch.nn.Linear(3, 1), loss, loader, loader)
+workload = lab.Workload(lambda: torch.nn.Linear(3, 1), loss, loader, [collate([torch.ones(3)])])
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs forked DataLoader workers")
-def test_a_files_own_class_comes_back_from_a_loaders_workers(tmp_path):
-    (tmp_path / "my.train.py").write_text(SCRIPT)
+@pytest.mark.parametrize(
+    ("file", "arguments"),
+    [
+        ("my.train.py", "collate_fn=lambda rows: collate(rows)"),
+        ("train.py", "collate_fn=collate, multiprocessing_context='forkserver'"),
+    ],
+)
+@pytest.mark.slow
+def test_a_files_own_classes_reach_a_loaders_workers_and_come_back(tmp_path, file, arguments):
+    (tmp_path / file).write_text(SCRIPT.format(arguments))
     options = "--optimizers=adam,sgd --trials=1 --seeds=2 --steps=2 --evaluations=1 --workers=2"
-    command = [sys.executable, "-m", "headway", "compare", "my.train.py", "--out=out"]
+    command = [sys.executable, "-m", "headway", "compare", file, "--out=out"]
     subprocess.run([*command, *options.split()], cwd=tmp_path, check=True)
     assert len(curves_in(tmp_path / "out")) == 2 * (1 + 2)

@@ -13,7 +13,7 @@ from headway.engines.work import is_plain
 if TYPE_CHECKING:
     from headway.engines.flat.job import FlatJob
 
-Engine = Literal["auto", "torch", "numba", "triton"]
+type Engine = Literal["auto", "torch", "numba", "triton"]
 
 # What "auto" means on each device. Triton joins once its tests have passed on a GPU.
 _AUTOMATIC = {"cpu": "numba"}

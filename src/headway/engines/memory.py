@@ -10,7 +10,9 @@ from torch import Tensor
 
 from headway.engines.work import Batch
 
-Spans = npt.NDArray[np.int64]  # [0] holds each first byte's address, and [1] each last's plus one
+type Spans = npt.NDArray[
+    np.int64
+]  # [0] holds each first byte's address, and [1] each last's plus one
 
 
 def is_addressed(tensor: Tensor) -> bool:

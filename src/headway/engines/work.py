@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -12,8 +12,6 @@ from torch import Tensor
 
 from headway.engines.shards import layout, wrappers
 from headway.rules.program import Program
-
-_Item = TypeVar("_Item")
 
 
 @dataclass(eq=False, slots=True)
@@ -79,7 +77,7 @@ class Batch:
         return self
 
     def select(self, positions: Sequence[int]) -> "Batch":
-        def pick(items: Sequence[_Item]) -> list[_Item]:
+        def pick[T](items: Sequence[T]) -> list[T]:
             return [items[position] for position in positions] if items else []
 
         return replace(

@@ -11,7 +11,7 @@ from headway.lab.protocol import best_run, runs_of, validation_score
 from headway.lab.records import Entry, Plan, Run
 from headway.lab.statistics import Floats
 
-Outcome = Literal["baseline", "better", "worse", "no clear difference"]
+type Outcome = Literal["baseline", "better", "worse", "no clear difference"]
 _UNCLEAR: Outcome = "no clear difference"
 
 
@@ -181,7 +181,7 @@ class Analysis:
             values = np.array(
                 [np.mean(x) for x in zip(*(run.curves[self.key] for run in runs), strict=True)]
             )
-            seconds = np.mean([run.seconds for run in runs], axis=0)
+            seconds = np.mean([run.seconds for run in runs], axis=0).tolist()
         target = float(self.scores(self.plan.optimizers[0]).mean())
         needed = statistics.first_crossing(np.array(steps), values, target)
         return None if needed is None else Cost(needed, float(np.interp(needed, steps, seconds)))

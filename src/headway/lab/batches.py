@@ -1,5 +1,6 @@
 """Reads a workload's data so that a seed alone decides what comes out."""
 
+import multiprocessing
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,6 +49,7 @@ def one_pass(data: Data, role: str, device: torch.device, is_first: bool = True)
         _reseed(source)
         if is_first:  # in this run: persistent workers have generators of their own
             stop_workers(source)
+        source = _start(source)
     is_empty = True
     for batch in source:
         is_empty = False
@@ -66,6 +68,26 @@ def endless(data: Data, seed: int, device: torch.device) -> Iterator[Any]:
 def stop_workers(data: object) -> None:
     if isinstance(data, DataLoader):
         data._iterator = None
+
+
+def _start(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Fork the workers where Python would use a fork server, unless the loader says otherwise.
+
+    A server's children cannot be sent a lambda, or a class from a notebook or from a worker's copy
+    of the workload. They would also import torch anew on each epoch of each run.
+    """
+    if not loader.num_workers or loader.multiprocessing_context or start_method() != "forkserver":
+        return iter(loader)
+    loader.multiprocessing_context = "fork"
+    try:
+        return iter(loader)
+    finally:
+        loader.multiprocessing_context = None
+
+
+def start_method() -> str:
+    """How this process starts others. Unlike `get_start_method()`, this does not settle it."""
+    return multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
 
 
 def _reseed(loader: DataLoader[Any]) -> None:

@@ -16,7 +16,7 @@ from torch.optim import SGD, AdamW, Optimizer
 from headway.lab import models
 from headway.optim import Acutum, AdamWT
 
-Factory = Callable[..., Optimizer]
+type Factory = Callable[..., Optimizer]
 
 
 def _images(batch: int, *shape: int) -> Callable[[], Tensor]:

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from headway.lab.errors import LabError
 
-Split = Literal["train", "test"]
-Arrays = tuple[npt.NDArray[np.uint8], npt.NDArray[np.int64]]
+type Split = Literal["train", "test"]
+type Arrays = tuple[npt.NDArray[np.uint8], npt.NDArray[np.int64]]
 
 
 @dataclass(frozen=True)

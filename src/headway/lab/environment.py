@@ -15,7 +15,8 @@ def describe(device: torch.device) -> dict[str, str]:
     return {
         "headway": headway.__version__,
         "python": platform.python_version(),
-        **{package: version(package) for package in ("torch", "numba")},
+        "torch": str(torch.__version__),  # with its build, which the package's version can lack
+        "numba": version("numba"),
         "system": f"{platform.system()} {platform.machine()}",
         "device": torch.cuda.get_device_name(device)
         if device.type == "cuda"

@@ -1,18 +1,16 @@
 """Mistakes in what the lab was asked to do, as opposed to errors inside the user's own code."""
 
+import sys
 from collections.abc import Mapping
 from difflib import get_close_matches
 from importlib.util import find_spec
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class LabError(ValueError):
     """One line that names the cause. The command line prints it with no traceback."""
 
 
-def look_up(kind: str, name: str, known: Mapping[str, T]) -> T:
+def look_up[T](kind: str, name: str, known: Mapping[str, T]) -> T:
     """`known[name]`, or an error that suggests what was meant."""
     if name in known:
         return known[name]
@@ -33,3 +31,11 @@ def check_extra() -> None:
     )  # fmt: skip
     if missing := [name for name in modules if not find_spec(name)]:
         raise LabError(f"{missing[0]} is missing; run: pip install 'headway[lab]'")
+
+
+def check_ray() -> None:
+    if find_spec("ray"):
+        return
+    if sys.version_info >= (3, 15):
+        raise LabError("Ray has no build for Python 3.15; use Python 3.14, or --workers")
+    raise LabError("running on Ray needs its extra: pip install 'headway[ray]'")

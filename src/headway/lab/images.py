@@ -90,7 +90,7 @@ def image_workload(
     batches = Batches(scaled(images[train]), labels[train], batch, shuffle=True, augment=augment)
     return Workload(
         name=note,
-        model=lambda: model().to(memory_format=torch.channels_last),  # type: ignore[call-overload]
+        model=lambda: model().to(memory_format=torch.channels_last),
         loss=functional.cross_entropy,
         train=batches,
         validation=Batches(scaled(images[validation]), labels[validation], 500),

@@ -5,7 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Curves = dict[str, list[Any]]  # such as "validation/loss": a float, or None, for each evaluation
+type Curves = dict[
+    str, list[Any]
+]  # such as "validation/loss": a float, or None, for each evaluation
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from sympy import factorint
 from headway.lab.errors import LabError
 from headway.lab.space import MAX_KNOBS, Knob, Range
 
-Trial = dict[str, Any]
+type Trial = dict[str, Any]
 
 
 def quasi_random(knobs: Mapping[str, Knob], count: int, seed: int) -> list[Trial]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from headway.lab.errors import LabError, look_up
 
-_Transform = Callable[[float], float]
+type _Transform = Callable[[float], float]
 SCALES: dict[str, tuple[_Transform, _Transform]] = {
     "linear": (float, float),
     "log": (math.log, math.exp),
@@ -52,8 +52,8 @@ class Range:
         return min(max(exact, self.low), self.high)
 
 
-Knob = Range | list[Any]
-Space = Mapping[str, Any]
+type Knob = Range | list[Any]
+type Space = Mapping[str, Any]
 
 
 def knobs(space: Space) -> dict[str, Knob]:

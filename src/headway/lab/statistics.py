@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 from scipy import stats
 
-Floats = npt.NDArray[np.float64]
+type Floats = npt.NDArray[np.float64]
 CONFIDENCE = 0.95
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -16,8 +16,6 @@ from headway.lab.records import Plan, Run, RunSpec, are_close
 
 FORMAT = 1
 OUTPUTS = ("runs", "in-flight", "results.json", "report.html", "curves.png")
-
-T = TypeVar("T")
 
 
 class Store:
@@ -108,7 +106,7 @@ def _run_name(plan: Plan, spec: RunSpec) -> str:
     return f"runs/{spec.phase}-{place}-trial{spec.index}-seed{spec.seed}-steps{spec.steps}.json"
 
 
-def _read(path: Path, kind: type[T], remedy: str) -> T:
+def _read[T](path: Path, kind: type[T], remedy: str) -> T:
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except msgspec.DecodeError as error:

@@ -21,7 +21,7 @@ from headway.lab import built_in, contenders, protocol
 from headway.lab import workers as pools
 from headway.lab.comparison import Comparison, load
 from headway.lab.contenders import Contender
-from headway.lab.errors import LabError, check_count, look_up
+from headway.lab.errors import LabError, check_count, check_ray, look_up
 from headway.lab.preflight import Preflight
 from headway.lab.records import Entry, Plan, Run, RunSpec, without_addresses
 from headway.lab.search import SEARCHES, Trial
@@ -90,6 +90,8 @@ def compare(
         raise LabError(f"budgets must be a list of fractions between 0 and 1, got {budgets}")
     if ray and workers > 1:
         raise LabError("give workers or ray, not both: Ray uses all that its cluster has")
+    if ray:
+        check_ray()
     draw = look_up("search", search, SEARCHES)
     target = choose_device(device, must_be_here=not ray)
     here = torch.device("cpu") if ray else target

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -19,13 +19,13 @@ import loky
 import torch
 
 from headway.lab import training
-from headway.lab.batches import stop_workers
+from headway.lab.batches import start_method, stop_workers
 from headway.lab.errors import LabError
 from headway.lab.records import Run, RunSpec
 from headway.lab.training import Setup
 
-Advance = Callable[[int], object]
-Runner = Callable[[Sequence[RunSpec], Advance], Iterator[Run]]  # yields runs as they finish
+type Advance = Callable[[int], object]
+type Runner = Callable[[Sequence[RunSpec], Advance], Iterator[Run]]  # yields runs as they finish
 
 
 class Worker:
@@ -76,9 +76,9 @@ def local_processes(setup: Setup, devices: Sequence[torch.device]) -> Iterator[R
     limits = dict.fromkeys(
         ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(setup.threads)
     )
-    method = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    parent = os.getpid(), start_method()
     pools = [
-        loky.ProcessPoolExecutor(1, initializer=_follow, initargs=(os.getpid(), method), env=limits)
+        loky.ProcessPoolExecutor(1, initializer=_follow, initargs=parent, env=limits)
         for _ in devices
     ]
     unsent = dict.fromkeys(pools, payload)  # a process is sent the workload once
@@ -107,10 +107,7 @@ def local_processes(setup: Setup, devices: Sequence[torch.device]) -> Iterator[R
 
 @contextmanager
 def ray_cluster(setup: Setup, device: torch.device, address: str) -> Iterator[Runner]:
-    try:
-        import ray
-    except ModuleNotFoundError:
-        raise LabError("running on Ray needs its extra: pip install 'headway[ray]'") from None
+    import ray
 
     payload, was_connected = _pack(setup), ray.is_initialized()
     try:
@@ -146,33 +143,33 @@ def _pack(setup: Setup) -> bytes:
         stop_workers(data)
     try:
         (packer := _Packer(payload := io.BytesIO())).dump(setup)
-        packer.dump(packer.classes)
+        packer.dump(packer.definitions)
     except Exception as error:
         raise LabError(f"the workload cannot be sent to workers: {error}") from None
     return payload.getvalue()
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes the script's own classes, which travel as code and not by name."""
+    """Notes the script's own classes and functions, which travel as code and not by name."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.classes: list[Any] = []
+        self.definitions: list[Any] = []
 
     def reducer_override(self, item: Any) -> Any:
         reduced = super().reducer_override(item)
-        is_copied = isinstance(item, type) and reduced is not NotImplemented
+        is_copied = isinstance(item, type | FunctionType) and reduced is not NotImplemented
         if is_copied and item is getattr(sys.modules.get(item.__module__), item.__name__, None):
-            self.classes.append(item)
+            self.definitions.append(item)
         return reduced
 
 
 def _unpack(payload: Any) -> Setup:
-    """A DataLoader's workers can send back a class only if it can be found by name."""
+    """A DataLoader and its workers can exchange only what can be found by name."""
     setup: Setup = (unpacker := pickle.Unpickler(io.BytesIO(payload))).load()
-    for kind in unpacker.load():
-        module = sys.modules.setdefault(kind.__module__, ModuleType(kind.__module__))
-        setattr(module, kind.__name__, kind)
+    for item in unpacker.load():
+        module = sys.modules.setdefault(item.__module__, ModuleType(item.__module__))
+        setattr(module, item.__name__, item)
     return setup
 
 
@@ -186,9 +183,9 @@ def _work(study: str, payload: bytes | None, device: torch.device, spec: RunSpec
     return _workers[study].run(spec)
 
 
-def _follow(parent: int, start_method: str) -> None:
+def _follow(parent: int, method: str) -> None:
     """Start DataLoader workers as the study's process would, and exit when it does."""
-    multiprocessing.set_start_method(start_method, force=True)
+    multiprocessing.set_start_method(method, force=True)
 
     def watch() -> None:
         while os.getppid() == parent:

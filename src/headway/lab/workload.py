@@ -13,8 +13,8 @@ from torch.optim.optimizer import ParamsT
 from headway.lab.contents import PADDING, count_examples, count_targets
 from headway.lab.errors import LabError, look_up
 
-Data = Iterable[Any] | Callable[[], Iterable[Any]]
-Measure = Callable[[Any, Any], Tensor | float]
+type Data = Iterable[Any] | Callable[[], Iterable[Any]]
+type Measure = Callable[[Any, Any], Tensor | float]
 
 
 def _warm_up(progress: float) -> float:

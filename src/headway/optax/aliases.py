@@ -17,7 +17,7 @@ from headway.optax.adapter import scale_by_rule
 from headway.rules.momentum import MOMENTUM
 from headway.rules.settings import NON_NEGATIVE
 
-_Factory = Callable[..., optax.GradientTransformation]
+type _Factory = Callable[..., optax.GradientTransformation]
 
 _AROUND = "learning_rate", "weight_decay", "mask", "weight_decay_mask"  # not the block's to take
 # What only Optax's take is accepted at its default, unless another value describes ours.

@@ -19,7 +19,7 @@ from headway.optim.step import run_eagerly, update_all
 from headway.rules.rule import Rule
 from headway.rules.settings import Choice
 
-_ENGINE, _STATE_DTYPE = Choice(get_args(Engine)), Choice(STATE_DTYPES)
+_ENGINE, _STATE_DTYPE = Choice(get_args(Engine.__value__)), Choice(STATE_DTYPES)
 
 
 class Options(TypedDict, total=False):

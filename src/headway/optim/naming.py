@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-Group = dict[str, Any]
+type Group = dict[str, Any]
 
 
 def name_of(param: Tensor, groups: Sequence[Group]) -> str:

@@ -65,8 +65,8 @@ torch.serialization.add_safe_globals([Box, Ball])  # ZeroRedundancyOptimizer sav
 
 _LOW, _HIGH = Number("[-inf, inf)"), Number("(-inf, inf]")
 
-ProjectionFunction = Callable[[list[Tensor]], Sequence[Tensor] | None]
-Projection = Box | Ball | ProjectionFunction
+type ProjectionFunction = Callable[[list[Tensor]], Sequence[Tensor] | None]
+type Projection = Box | Ball | ProjectionFunction
 
 
 def plan_projection(

@@ -2,7 +2,7 @@
 
 import gc
 from operator import mul
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,12 +12,11 @@ from torch.optim.lr_scheduler import ConstantLR, LRScheduler
 if TYPE_CHECKING:
     from headway.optim.base import RuleOptimizer
 
-_Ours = TypeVar("_Ours", bound="RuleOptimizer")
 _TORCHS_ALONE = {"dampening", "nesterov", "decoupled_weight_decay"}
 _SCHEDULED = "initial_lr", "max_lr", "min_lr"  # what schedulers keep in a group
 
 
-def switch(kind: type[_Ours], old: Optimizer, overrides: dict[str, Any]) -> _Ours:
+def switch[T: "RuleOptimizer"](kind: type[T], old: Optimizer, overrides: dict[str, Any]) -> T:
     name = kind.__name__
     if kind.counterpart is None or not isinstance(old, kind.counterpart):
         wanted = f"torch.optim.{kind.counterpart.__name__}" if kind.counterpart else "none"

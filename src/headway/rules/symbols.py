@@ -114,7 +114,7 @@ class Less:
         _refuse_to_branch()
 
 
-Operand = Value | float
+type Operand = Value | float
 
 
 def sqrt(x: Operand) -> Value:

@@ -32,7 +32,7 @@ class Carrier:
     def remember(self, sums: Any) -> None:
         for index, slot in enumerate(self._slots):
             storage = slot.untyped_storage()
-            owners = slot._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+            owners = slot._use_count(), torch._C._storage_Use_Count(storage._cdata)
             if owners == (1, 2) and storage.resizable() and not storage.is_shared():
                 setattr(storage, _NOTE, (self._identity(index), sums))
                 slot._lazy_clone()
@@ -40,7 +40,7 @@ class Carrier:
     def _recall(self, index: int) -> Any:
         slot = self._slots[index]
         is_dense = type(slot) is Tensor and slot.layout == torch.strided
-        if not is_dense or not torch._C._is_cow_tensor(slot):  # type: ignore[attr-defined]
+        if not is_dense or not torch._C._is_cow_tensor(slot):
             return None
         identity, sums = getattr(slot.untyped_storage(), _NOTE, (None, None))
         return sums if identity == self._identity(index) else None

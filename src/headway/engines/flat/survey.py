@@ -10,7 +10,7 @@ from headway.engines.flat import libtorch as lib
 from headway.engines.flat.libtorch import HANDLE_OFFSET, LIST_ITEM, call, integers
 from headway.engines.flat.variants import COLUMNS, KIND_OF, PARTS
 
-Integers = npt.NDArray[np.int64]
+type Integers = npt.NDArray[np.int64]
 
 # A table has one line for each row. KIND is negative if the row was declined. SIZE counts real
 # numbers. STEP is the number of the step to take, or zero if its COUNTER is on the device. Each

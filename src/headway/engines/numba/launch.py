@@ -27,7 +27,7 @@ from headway.engines.flat.survey import (
 from headway.engines.numba.kernel import Pass
 from headway.engines.numba.operations import IS_X86
 
-Doubles = npt.NDArray[np.float64]
+type Doubles = npt.NDArray[np.float64]
 
 BLOCK = 1 << 14  # elements
 GRAIN = 1 << 14  # fewer elements than this are not worth another thread

@@ -13,7 +13,7 @@ from headway.engines.work import is_plain
 from headway.rules.program import schedule
 from headway.rules.symbols import Value
 
-Columns = Mapping[str, Sequence[Tensor]]
+type Columns = Mapping[str, Sequence[Tensor]]
 
 _INTEGER_OPS: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,

@@ -1,6 +1,5 @@
 """Loads a chunk at a time, runs the program on it, and stores the results."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from headway.engines.work import Batch, is_plain
 from headway.rules.symbols import Value
 
 _SWEEP_EVERY = 16  # steps between sweeps for denormals, which slow a CPU down twentyfold
+_ONE_THREADS_SUM, _ROW = 1 << 14, 1 << 10  # elements; torch starts sharing at 2¹⁵
 
 
 class _Chunk(NamedTuple):
@@ -136,11 +136,15 @@ def _for_rows(scalars: dict[Value, Any], rows: slice) -> dict[Value, Any]:
 
 
 def _by_rows(x: Tensor) -> Tensor:
-    """Something with the same norm. On the CPU, torch shares only separate norms among threads."""
-    if x.numel() < 1 << 16 or not x.is_cpu or (width := math.gcd(x.numel(), 1024)) < 16:
-        return x
-    norms: Tensor = torch.linalg.vector_norm(x.reshape(-1, width), dim=1, dtype=torch.float64)
-    return norms
+    """Something with the same norm, and too small for torch to share its sum among threads.
+
+    Threads then take whole rows, so no sum depends on how many there are.
+    """
+    while x.is_cpu and x.numel() > _ONE_THREADS_SUM:
+        rows, rest = x.reshape(-1).tensor_split([x.numel() // _ROW * _ROW])
+        norms = torch.linalg.vector_norm(rows.view(-1, _ROW), dim=1, dtype=torch.float64)
+        x = torch.cat([norms, rest])
+    return x
 
 
 def _sweep_denormals(slots: list[Tensor]) -> None:

@@ -19,7 +19,7 @@ from headway.lab.papers.design import SMOKE, Budget, Experiment, curve
 from headway.lab.space import Range
 from headway.lab.workload import Workload, error_rate
 
-_Network = Callable[..., nn.Module]
+type _Network = Callable[..., nn.Module]
 # The paper names no depths. The full ones are in its authors' code.
 _FAMILIES: dict[str, tuple[_Network, _Network]] = {
     "vgg": (models.vgg, partial(models.vgg, (1, 1, 2), width=16)),

@@ -12,8 +12,8 @@ from headway.lab.contenders import Contender
 from headway.lab.datasets import Source
 from headway.lab.workload import Workload
 
-Panel = Callable[[Axes, Analysis, Workload], None]
-Verdict = Literal["holds", "does not hold", "unclear at this scale"]
+type Panel = Callable[[Axes, Analysis, Workload], None]
+type Verdict = Literal["holds", "does not hold", "unclear at this scale"]
 
 
 @dataclass(frozen=True)
