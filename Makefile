@@ -32,13 +32,14 @@ test-long: $(VENV)/has-test
 
 # Installs nothing: it needs torch, Triton, Numba, pytest, pytest-xdist and Hypothesis.
 gpu:
-	PYTHONPATH="$(CURDIR)/src" $(or $(PYTHON),python3) -m pytest --gpu -n logical --maxprocesses 12 --dist worksteal tests/test_*.py
+	PYTHONPATH="$(CURDIR)/src" $(or $(PYTHON),python3) -m pytest --gpu -n logical --maxprocesses 12 --dist worksteal tests/rules tests/engines tests/optim
 	PYTHONPATH="$(CURDIR)/src" $(or $(PYTHON),python3) benchmarks/gpu.py
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 docs: $(VENV)/has-docs
 	$(BIN)/mkdocs build

@@ -9,16 +9,14 @@ import sys
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from statistics import median
-from time import perf_counter
-from timeit import timeit
 
 import torch
 from torch import optim
 
 import headway
 from headway import Acutum, AdamWT
-from headway.lab.torch_muon import MuonWithAdamW
+from headway.lab.bench.timing import race
+from headway.lab.define.torch_muon import MuonWithAdamW
 
 
 def tensors(shapes, dtype=torch.float32, arrange=lambda x: x, arrange_grad=None):
@@ -156,16 +154,6 @@ def rows():
         yield "AdamWT / HeavyBall", AdamWT, import_module("heavyball").AdamW, same, step
 
 
-def seconds(actions, restores):
-    times = [[] for _ in actions]
-    deadline = perf_counter() + 0.4
-    while len(times[0]) < 7 or perf_counter() < deadline:
-        for action, samples, restore in zip(actions, times, restores, strict=True):
-            restore()
-            samples.append(timeit(action, number=1))  # which holds off the garbage collector
-    return map(median, times)
-
-
 def keeping_grads(params):
     """HeavyBall takes the gradients away."""
     grads = {param: param.grad for param in params if isinstance(param, torch.Tensor)}
@@ -177,8 +165,9 @@ def main(word=""):
     for label, *kinds, build, action in rows():
         if word in label:
             sets = build(), build()
-            restores = list(map(keeping_grads, sets))
-            ours, peer = seconds(list(map(action, kinds, sets)), restores)
+            restore = keeping_grads([*sets[0], *sets[1]])
+            actions = dict(enumerate(map(action, kinds, sets)))
+            ours, peer = race(actions, rounds=7, prepare=restore, turn=0.03).values()
             label = label.replace("torch.", "")
             print(
                 f"| {label} | {ours * 1e3:.3g} | {peer * 1e3:.3g} | {ours / peer:.2f} |", flush=True

@@ -2,14 +2,13 @@
 
 import sys
 from functools import partial
-from statistics import median
-from time import perf_counter
 
 import torch
 from torch.optim import SGD, AdamW
 
 import headway
-from headway.lab import models
+from headway.lab.bench.timing import race
+from headway.lab.zoo import models
 
 MODELS = {
     "densenet": models.densenet,
@@ -29,23 +28,22 @@ RACES = {
 }
 
 
-def race(actions, device, rounds, repeats):
-    """Each action's median wall time, the device's work included. They take turns."""
-    times = [[] for _ in actions]
-    for _ in range(1 + rounds):
-        for action, samples in zip(actions, times, strict=True):
-            torch.get_device_module(device).synchronize()
-            start = perf_counter()
-            for _ in range(repeats):
-                action()
-            torch.get_device_module(device).synchronize()
-            samples.append((perf_counter() - start) / repeats)
-    return [median(samples[1:]) for samples in times]  # the first round compiles
+def on_device(actions, device, rounds, repeats):
+    """Each action's median wall time, the device's work included."""
+    wait = torch.get_device_module(device).synchronize
+
+    def repeated(action):
+        for _ in range(repeats):
+            action()
+        wait()
+
+    times = race(dict(enumerate(partial(repeated, x) for x in actions)), rounds, wait, turn=0)
+    return [seconds / repeats for seconds in times.values()]
 
 
 def report(builders, device="cuda", rounds=5, repeats=10, copied=1 << 28):
     source, target = torch.ones(2, copied, device=device)
-    (seconds,) = race([partial(target.copy_, source)], device, rounds, repeats)
+    (seconds,) = on_device([partial(target.copy_, source)], device, rounds, repeats)
     bandwidth = 2 * source.nbytes / seconds
     print(f"Copy bandwidth {bandwidth / 1e9:.0f} GB/s\n")
     print(
@@ -58,7 +56,7 @@ def report(builders, device="cuda", rounds=5, repeats=10, copied=1 << 28):
             param.grad = torch.randn_like(param)
         size = sum(param.numel() for param in params)
         for label, (*pair, moved) in RACES.items():
-            ours, peer = race([x(params, lr=1e-6).step for x in pair], device, rounds, repeats)
+            ours, peer = on_device([x(params, lr=1e-6).step for x in pair], device, rounds, repeats)
             figures = f"{ours * 1e3:.3f} | {peer * 1e3:.3f} | {ours / peer:.2f}"
             print(f"| {name} | {label} | {figures} | {moved * size / ours / bandwidth:.0%} |")
 

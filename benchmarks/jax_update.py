@@ -1,10 +1,7 @@
 """Times a jitted AdamWT update beside `optax.adamw`'s, on the shapes of the benchmark's models."""
 
 import sys
-from collections import defaultdict
 from itertools import product
-from statistics import median
-from time import perf_counter
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +9,8 @@ import optax
 import torch
 
 import headway.optax
-from headway.lab.bench import MODELS
+from headway.lab.bench.steps import MODELS
+from headway.lab.bench.timing import race
 
 
 def stepper(optimizer, shapes, in_place):
@@ -29,7 +27,6 @@ def stepper(optimizer, shapes, in_place):
     def run():
         carried[:] = jax.block_until_ready(step(*carried, grads))
 
-    run()
     return run
 
 
@@ -39,13 +36,7 @@ def main(names):
         with torch.device("meta"):
             shapes = [tuple(p.shape) for p in MODELS[name][0]().parameters() if p.requires_grad]
         steps = [stepper(x(1e-6), shapes, in_place) for x in (headway.optax.adamwt, optax.adamw)]
-        times = defaultdict(list)
-        for step in steps * 5:
-            deadline = perf_counter() + 0.2
-            while (start := perf_counter()) < deadline:
-                step()
-                times[step].append(perf_counter() - start)
-        ours, theirs = (median(times[step]) for step in steps)
+        ours, theirs = race(dict(enumerate(steps)), rounds=5, turn=0.2).values()
         timed = "applied in place" if in_place else "update alone"
         print(f"| {name} | {timed} | {ours * 1e3:.3g} | {theirs * 1e3:.3g} | {ours / theirs:.2f} |")
 

@@ -12,8 +12,10 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 from headway import lab
-from headway.lab import contenders, models, training
-from headway.lab.records import RunSpec
+from headway.lab.define import contenders
+from headway.lab.train import loop as training
+from headway.lab.train.records import RunSpec
+from headway.lab.zoo import models
 
 
 def seconds(action, *args, **keywords):

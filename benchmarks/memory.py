@@ -13,7 +13,7 @@ from time import perf_counter
 import torch
 
 import headway
-from headway.lab import models
+from headway.lab.zoo import models
 
 
 def in_backward(params):

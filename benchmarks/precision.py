@@ -11,10 +11,9 @@ from torch.nn.functional import cross_entropy
 
 import headway
 from headway import lab
-from headway.lab.datasets import FASHION_MNIST, Source
-from headway.lab.images import image_workload
-from headway.lab.papers.design import Budget
-from headway.lab.papers.generative import text
+from headway.lab.zoo.datasets import FASHION_MNIST, Source
+from headway.lab.zoo.generative import text
+from headway.lab.zoo.images import image_workload
 
 
 def pure_bfloat16(params, **settings):
@@ -44,7 +43,7 @@ if __name__ == "__main__":
     source = Source(Path(sys.argv[1]))
     images = image_workload(source, FASHION_MNIST, cnn, epochs=2)
     workloads = [
-        replace(text(source, Budget(1000, 1, 5, small_model=True)), name="transformer"),
+        replace(text(source, 1000, is_small=True), name="transformer"),
         replace(images, name="cnn", loss=image_loss, metrics={}, schedule="linear"),
     ]
     contenders = [lab.Contender(name, factory, {"lr": [0.01]}) for name, factory in FORMS.items()]

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import headway
-from headway.lab.bench import MODELS, race
+from headway.lab.bench.steps import MODELS
+from headway.lab.bench.timing import race
 
 OPTIMIZERS = {
     "AdamWT": headway.AdamWT,
@@ -39,8 +40,8 @@ def main(names):
             "plain": with_gradients(name, lambda x: x),
         }
         for label, build in OPTIMIZERS.items():
-            optimizers = {form: build(each, lr=1e-6) for form, each in params.items()}
-            ours, plain = race(optimizers, lambda: None, rounds=7).values()
+            steps = {form: build(each, lr=1e-6).step for form, each in params.items()}
+            ours, plain = race(steps, rounds=7).values()
             print(
                 f"| {name} | {label} | {ours * 1e3:.3g} | {plain * 1e3:.3g} | {ours / plain:.2f} |"
             )

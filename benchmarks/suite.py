@@ -11,8 +11,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from headway import lab
-from headway.lab import built_in, statistics, suite
-from headway.lab.contenders import BUILT_IN
+from headway.lab.define.contenders import BUILT_IN
+from headway.lab.study import statistics
+from headway.lab.zoo import suite
+from headway.lab.zoo import workloads as built_in
 
 # With few trials, a narrow space tunes everyone better. Runs this short hardly feel the decay.
 SPACE = {

@@ -2,7 +2,7 @@
 
 import sys
 
-from headway.lab.cli import main
+from headway.lab.cli.parser import main
 
 if __name__ == "__main__":
     sys.exit(main())

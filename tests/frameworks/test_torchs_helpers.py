@@ -1,9 +1,9 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from helpers import ROOT
 
 pytestmark = pytest.mark.slow
 # docs/frameworks.md gives the reason for each.
@@ -17,5 +17,5 @@ KNOWN = [
 
 
 def test_torchs_own_test_inputs_differ_only_where_documented():
-    script = Path(__file__).with_name("torchs_helpers.py")
+    script = ROOT / "tests" / "support" / "torchs_helpers.py"
     assert json.loads(subprocess.check_output([sys.executable, script])) == KNOWN

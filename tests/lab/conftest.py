@@ -10,5 +10,5 @@ def _scratch_folders(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def quick_reports(monkeypatch):
     """Drawing takes longer than a toy study's runs, so tests of other things go without."""
-    monkeypatch.setattr("headway.lab.report.page", lambda *_: "")
-    monkeypatch.setattr("headway.lab.report.headline_plot", lambda *_: b"")
+    monkeypatch.setattr("headway.lab.results.report.page", lambda *_: "")
+    monkeypatch.setattr("headway.lab.results.report.headline_plot", lambda *_: b"")

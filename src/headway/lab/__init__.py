@@ -4,39 +4,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from headway.lab.comparison import Comparison, load
-    from headway.lab.contenders import Contender
-    from headway.lab.errors import LabError
-    from headway.lab.space import Range
-    from headway.lab.study import compare
-    from headway.lab.torch_muon import MuonWithAdamW
-    from headway.lab.workload import Workload, accuracy, error_rate
-
-__all__ = [
-    "Comparison",
-    "Contender",
-    "LabError",
-    "MuonWithAdamW",
-    "Range",
-    "Workload",
-    "accuracy",
-    "compare",
-    "error_rate",
-    "load",
-]
+    from headway.lab.comparing import compare as compare
+    from headway.lab.define.contenders import Contender as Contender
+    from headway.lab.define.space import Range as Range
+    from headway.lab.define.torch_muon import MuonWithAdamW as MuonWithAdamW
+    from headway.lab.define.workload import Workload as Workload
+    from headway.lab.define.workload import accuracy as accuracy
+    from headway.lab.define.workload import error_rate as error_rate
+    from headway.lab.errors import LabError as LabError
+    from headway.lab.results.comparison import Comparison as Comparison
+    from headway.lab.results.comparison import load as load
 
 _HOMES = {
-    "Comparison": "comparison",
-    "Contender": "contenders",
+    "Comparison": "results.comparison",
+    "Contender": "define.contenders",
     "LabError": "errors",
-    "MuonWithAdamW": "torch_muon",
-    "Range": "space",
-    "Workload": "workload",
-    "accuracy": "workload",
-    "compare": "study",
-    "error_rate": "workload",
-    "load": "comparison",
+    "MuonWithAdamW": "define.torch_muon",
+    "Range": "define.space",
+    "Workload": "define.workload",
+    "accuracy": "define.workload",
+    "compare": "comparing",
+    "error_rate": "define.workload",
+    "load": "results.comparison",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

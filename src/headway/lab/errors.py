@@ -26,7 +26,7 @@ def check_count(name: str, value: object, low: int, high: int) -> None:
 
 def check_extra() -> None:
     modules = (
-        "cloudpickle", "huggingface_hub", "loky", "matplotlib", "msgspec", "optuna", "PIL",
+        "cloudpickle", "huggingface_hub", "loky", "matplotlib", "msgspec", "PIL",
         "platformdirs", "pyarrow", "rich", "scipy", "sklearn", "tqdm",
     )  # fmt: skip
     if missing := [name for name in modules if not find_spec(name)]:

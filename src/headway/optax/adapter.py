@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from headway.optax.interpreter import step
-from headway.rules.program import column
-from headway.rules.restarts import without_restarts
-from headway.rules.rule import Rule
-from headway.rules.settings import Unread
-from headway.rules.symbols import Operand, Value
+from headway.rules.trace.program import column, without_restarts
+from headway.rules.trace.rule import Rule
+from headway.rules.trace.settings import Unread
+from headway.rules.trace.symbols import Operand, Value
 
 
 class RuleState(NamedTuple):

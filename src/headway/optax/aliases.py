@@ -1,82 +1,186 @@
 """Whole optimizers: a building block, weight decay and a learning rate.
 
-Each has its Optax counterpart's signature, so that a swapped call still means the same, followed by
-the rest of its block's. `optax.inject_hyperparams` finds the settings there.
+Each starts with its Optax counterpart's arguments, so that a swapped call still means the same.
 """
 
 from collections.abc import Callable
-from inspect import Parameter, Signature, signature
-from typing import Any
+from inspect import signature
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import DTypeLike
 
 from headway.optax import transforms
 from headway.optax.adapter import scale_by_rule
 from headway.rules.momentum import MOMENTUM
-from headway.rules.settings import NON_NEGATIVE
+from headway.rules.trace.settings import NON_NEGATIVE
 
-type _Factory = Callable[..., optax.GradientTransformation]
+type Mask = Any  # a tree of booleans like the parameters, or a function that makes one
 
-_AROUND = "learning_rate", "weight_decay", "mask", "weight_decay_mask"  # not the block's to take
-# What only Optax's take is accepted at its default, unless another value describes ours.
-_OURS = {"eps_in_sqrt": False} | dict.fromkeys(
-    ["mu_dtype", "accumulator_dtype"], jnp.dtype("float32")
-)
+# What only Optax's optimizers take is accepted with the one value that describes ours.
+_ONLY: dict[str, Any] = {
+    **dict.fromkeys(["eps_root", "initial_scale"], 0.0),
+    **dict.fromkeys(["nesterov", "eps_in_sqrt", "bias_correction"], False),
+    **dict.fromkeys(["mu_dtype", "accumulator_dtype"], jnp.dtype("float32")),
+}
 
 
-def _optimizer(name: str, scale: _Factory, counterpart: _Factory) -> _Factory:
-    own, theirs = ({**signature(function).parameters} for function in (scale, counterpart))
-    fixed = {
-        key: _OURS.get(key, x.default) for key, x in theirs.items() if key not in (*own, *_AROUND)
-    }
-    defaults = {key: x.default for key, x in own.items()} | dict.fromkeys(fixed)
-    whole, is_decoupled = _signature(theirs, defaults), counterpart is optax.adamw
+def adamt(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float | None = None,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: Literal[False] | None = None,
+    gamma1: float = 0.9,
+    gamma2: float = 0.999,
+    phi1: float = 0.5,
+    phi2: float = 0.5,
+    amsgrad: bool = False,
+    trend: bool = True,
+    trend_floor: bool = True,
+    weight_decay: float | None = None,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The drop-in for `optax.adam`, with the settings of `scale_by_adamt` as keywords.
 
-    def build(*args: Any, **keywords: Any) -> optax.GradientTransformationExtraArgs:
-        (call := whole.bind(*args, **keywords)).apply_defaults()
-        given = call.arguments
-        for key, x in given.items():
-            if key in fixed and x is not None and (isinstance(x, Array) or fixed[key] != x):
-                raise ValueError(f"{name} has only {key}={fixed[key]}, so leave it out; got {x!r}")
-            if key in ("learning_rate", "weight_decay") and isinstance(x, int | float):
-                NON_NEGATIVE.read(key, x, [])
-
-        steps = [optax.scale_by_learning_rate(given["learning_rate"])]
-        if counterpart is optax.rmsprop and (momentum := given.pop("momentum")) is not None:
-            # After the learning rate, as in Optax, whose own `trace` could keep it in 16 bits.
-            steps.append(scale_by_rule(MOMENTUM, momentum=momentum))
-        steps.insert(0, scale(**{key: x for key, x in given.items() if key in own}))
-        if (decay := given["weight_decay"]) is not None:
-            mask = given.get("weight_decay_mask") if given["mask"] is None else given["mask"]
-            steps.insert(1 if is_decoupled else 0, optax.add_decayed_weights(decay, mask))
-        return optax.chain(*steps)
-
-    build.__signature__ = whole  # type: ignore[attr-defined]
-    build.__name__ = build.__qualname__ = name
-    build.__doc__ = f"""The drop-in for `optax.{counterpart.__name__}`.
-
-    Takes its arguments, and the settings of `{scale.__name__}` as keywords.
-    `weight_decay` {"is decoupled" if is_decoupled else "joins the gradient"}, and
-    applies where `mask`, a tree of booleans or a function that makes one, is true.
+    `weight_decay` joins the gradient, wherever `mask` is true.
     """
-    return build
+    return _optimizer("adamt", transforms.scale_by_adamt, locals())
 
 
-def _signature(theirs: dict[str, Parameter], defaults: dict[str, Any]) -> Signature:
-    first = [x.replace(default=defaults.get(name, x.default)) for name, x in theirs.items()]
-    rest = [
-        Parameter(name, Parameter.KEYWORD_ONLY, default=default)
-        for name, default in (defaults | {"weight_decay": None, "mask": None}).items()
-        if name not in theirs
-    ]
-    return Signature(first + rest)
+def adamwt(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float | None = None,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: float | None = 1e-4,
+    mask: Mask = None,
+    *,
+    nesterov: Literal[False] | None = None,
+    gamma1: float = 0.9,
+    gamma2: float = 0.999,
+    phi1: float = 0.5,
+    phi2: float = 0.5,
+    amsgrad: bool = False,
+    trend: bool = True,
+    trend_floor: bool = True,
+) -> optax.GradientTransformationExtraArgs:
+    """The drop-in for `optax.adamw`, with the settings of `scale_by_adamt` as keywords.
+
+    `weight_decay` is decoupled, and applies wherever `mask` is true.
+    """
+    return _optimizer("adamwt", transforms.scale_by_adamt, locals(), is_decoupled=True)
 
 
-adamt = _optimizer("adamt", transforms.scale_by_adamt, optax.adam)
-adamwt = _optimizer("adamwt", transforms.scale_by_adamt, optax.adamw)
-acutum = _optimizer("acutum", transforms.scale_by_acutum, optax.sgd)
-rmspropt = _optimizer("rmspropt", transforms.scale_by_rmspropt, optax.rmsprop)
-adamaxt = _optimizer("adamaxt", transforms.scale_by_adamaxt, optax.adamax)
-adadeltat = _optimizer("adadeltat", transforms.scale_by_adadeltat, optax.adadelta)
+def acutum(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: float | None = 1.0,
+    nesterov: Literal[False] | None = None,
+    accumulator_dtype: DTypeLike | None = None,
+    *,
+    eps: float = 1e-8,
+    norm: Literal["tensor", "global"] = "tensor",
+    momentum_decay: float | Literal["1/t"] = 1.0,
+    weight_decay: float | None = None,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The drop-in for `optax.sgd`, with the settings of `scale_by_acutum` as keywords.
+
+    `weight_decay` joins the gradient, wherever `mask` is true.
+    """
+    return _optimizer("acutum", transforms.scale_by_acutum, locals())
+
+
+def rmspropt(
+    learning_rate: optax.ScalarOrSchedule,
+    decay: float = 0.9,
+    eps: float = 1e-8,
+    initial_scale: float | None = None,
+    eps_in_sqrt: Literal[False] | None = None,
+    centered: bool = False,
+    momentum: float | None = None,
+    nesterov: Literal[False] | None = None,
+    bias_correction: Literal[False] | None = None,
+    *,
+    gamma: float = 0.9,
+    phi: float = 0.5,
+    trend: bool = True,
+    trend_floor: bool = True,
+    weight_decay: float | None = None,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The drop-in for `optax.rmsprop`, with the settings of `scale_by_rmspropt` as keywords.
+
+    `weight_decay` joins the gradient, wherever `mask` is true. `eps` is added outside the root.
+    """
+    return _optimizer("rmspropt", transforms.scale_by_rmspropt, locals(), late_momentum=True)
+
+
+def adamaxt(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    *,
+    gamma: float = 0.9,
+    phi: float = 0.5,
+    trend: bool = True,
+    weight_decay: float | None = None,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The drop-in for `optax.adamax`, with the settings of `scale_by_adamaxt` as keywords.
+
+    `weight_decay` joins the gradient, wherever `mask` is true.
+    """
+    return _optimizer("adamaxt", transforms.scale_by_adamaxt, locals())
+
+
+def adadeltat(
+    learning_rate: optax.ScalarOrSchedule | None = None,
+    rho: float = 0.9,
+    eps: float = 1e-6,
+    weight_decay: float | None = 0.0,
+    weight_decay_mask: Mask = None,
+    *,
+    gamma: float = 0.9,
+    phi: float = 0.5,
+    trend: bool = True,
+    trend_floor: bool = True,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The drop-in for `optax.adadelta`, with the settings of `scale_by_adadeltat` as keywords.
+
+    `weight_decay` joins the gradient, wherever `weight_decay_mask`, or `mask`, is true.
+    """
+    return _optimizer("adadeltat", transforms.scale_by_adadeltat, locals())
+
+
+def _optimizer(
+    name: str,
+    block: Callable[..., optax.GradientTransformation],
+    given: dict[str, Any],
+    is_decoupled: bool = False,
+    late_momentum: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    for key, x in given.items():
+        if key in _ONLY and x is not None and (isinstance(x, Array) or _ONLY[key] != x):
+            raise ValueError(f"{name} has only {key}={_ONLY[key]}, so leave it out; got {x!r}")
+        if key in ("learning_rate", "weight_decay") and isinstance(x, int | float):
+            NON_NEGATIVE.read(key, x, [])
+    settings = {key: given[key] for key in signature(block).parameters}
+    steps = [optax.scale_by_learning_rate(given["learning_rate"])]
+    if late_momentum and (momentum := settings.pop("momentum")) is not None:
+        # After the learning rate, as in Optax, whose own `trace` could keep it in 16 bits.
+        steps.append(scale_by_rule(MOMENTUM, momentum=momentum))
+    steps.insert(0, block(**settings))
+    if (decay := given["weight_decay"]) is not None:
+        mask = given.get("weight_decay_mask") if given["mask"] is None else given["mask"]
+        steps.insert(1 if is_decoupled else 0, optax.add_decayed_weights(decay, mask))
+    return optax.chain(*steps)

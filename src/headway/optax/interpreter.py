@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from headway.rules.program import Program
-from headway.rules.symbols import Value
+from headway.rules.trace.program import Program
+from headway.rules.trace.symbols import Value
 
 
 @jax.custom_jvp

@@ -69,8 +69,17 @@ class AdamT(RuleOptimizer):
 class AdamWT(AdamT):
     """`AdamT` with decoupled weight decay: the drop-in for `torch.optim.AdamW`.
 
-    Each step also moves the parameter by −lr · weight_decay · p, and the moments never see the
-    decay. The other arguments are `AdamT`'s.
+        p′ = p − lr · (m̂ / (√|v̂| + eps) + weight_decay · p)
+
+    The moments never see the decay. They and the other arguments are `AdamT`'s.
+
+    Examples:
+        >>> weight = torch.nn.Parameter(torch.ones(1))
+        >>> optimizer = headway.AdamWT([weight], lr=0.1, weight_decay=0.5)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> round(weight.item(), 3)
+        0.84
     """
 
     rule, has_decoupled_decay = ADAMWT, True

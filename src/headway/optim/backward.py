@@ -1,19 +1,20 @@
 """Updating each parameter as soon as its gradient is ready."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from headway.optim.base import RuleOptimizer
-from headway.optim.naming import name_of
-from headway.optim.partitions import is_flattened_by_fsdp1
-from headway.optim.step import run_eagerly, update_one
+from headway.optim.step import hooks
+from headway.optim.step.groups import name_of
+from headway.optim.step.partitions import is_flattened_by_fsdp1
+from headway.optim.step.run import run_eagerly, step_one
+
+_ACCUMULATE = "accumulate inside paused(), and use use_reentrant=False for checkpointing"
 
 
 class StepInBackward:
@@ -29,12 +30,13 @@ class StepInBackward:
         >>> with stepping.paused():  # to accumulate
         ...     model(torch.ones(4)).sum().backward()
         >>> model(torch.ones(4)).sum().backward()
-        >>> model.weight.grad is None
-        True
+        >>> model.weight.grad
+        <a gradient that StepInBackward has used and freed>
         >>> optimizer.step()
 
-    Raises RuntimeError, before anything changes, for what needs every gradient at once. `step`
-    raises if a setting has changed since `backward`, which is too late for it.
+    Until `step()`, a placeholder stands in each `grad`. It raises RuntimeError for code that needs
+    the gradient, such as `clip_grad_norm_`, a `GradScaler` or `DistributedDataParallel`. Settings
+    that need every gradient at once are refused before anything changes.
     """
 
     def __init__(self, optimizer: RuleOptimizer) -> None:
@@ -45,12 +47,10 @@ class StepInBackward:
         self._optimizer, self._is_paused = optimizer, False
         self._settings: list[Any] = []  # those that this step's early updates used
         self._check_optimizer()
-        self._check_surroundings()
-        self._is_first = True  # a wrapper or a scaler may yet be made before the first step
         places = {
-            param: (index, position)
+            param: (index, at)
             for index, group in enumerate(optimizer.param_groups)
-            for position, param in reversed(list(enumerate(group["params"])))
+            for at, param in reversed(list(enumerate(group["params"])))
             if param.requires_grad
         }
         self._handles = [
@@ -73,24 +73,21 @@ class StepInBackward:
         for handle in self._handles:
             handle.remove()
 
-    def _step(self, index: int, position: int, param: Tensor) -> None:
-        optimizer = self._optimizer
+    def _step(self, index: int, at: int, param: Tensor) -> None:
+        optimizer, groups = self._optimizer, self._optimizer.param_groups
         if param in optimizer.stepped_early:
-            raise RuntimeError(
-                f"{name_of(param, optimizer.param_groups)} got a second gradient before step(); "
-                "accumulate inside paused(), and use use_reentrant=False for checkpointing"
-            )
-        params = optimizer.param_groups[index]["params"]
-        if self._is_paused or position >= len(params) or params[position] is not param:
+            _refuse(f"{name_of(param, groups)} got a second gradient before step(); {_ACCUMULATE}")
+        params = groups[index]["params"]
+        if self._is_paused or at >= len(params) or params[at] is not param:
             return  # step() will find the gradient
         if not optimizer.stepped_early:
             self._check_optimizer()
-            self._settings = list(map(optimizer.rule.read, optimizer.param_groups))
-        if self._is_first:
-            self._check_surroundings()
-            self._is_first = False
-        run_eagerly(partial(update_one, index=index, position=position), optimizer)
-        param.grad = None
+            self._settings = list(map(optimizer.rule.read, groups))
+        run_eagerly(
+            partial(step_one, optimizer._config(), groups, optimizer.state, index, at), groups
+        )
+        optimizer.stepped_early.add(param)
+        param.grad = _SpentGradient.like(param.grad)
 
     def _check_settings_held(self, *_: object) -> None:
         used, self._settings, optimizer = self._settings, [], self._optimizer
@@ -98,7 +95,6 @@ class StepInBackward:
             _refuse("a setting such as lr changed after the update; set it before backward()")
 
     def _check_optimizer(self) -> None:
-        self._optimizer._check_options()
         for group in self._optimizer.param_groups:
             if is_flattened_by_fsdp1(group):
                 _refuse("FSDP1 averages gradients only after they are ready; use fully_shard")
@@ -106,21 +102,34 @@ class StepInBackward:
                 _refuse("max_grad_norm needs every gradient at once")
             if self._optimizer.rule.read(group)[0].is_global:
                 _refuse('a global norm needs every gradient at once; use norm="tensor"')
-        if self._optimizer._optimizer_step_pre_hooks:
-            _refuse("the optimizer's step pre-hooks would run after the update")
-
-    def _check_surroundings(self) -> None:
-        """Neither leaves a mark on the parameters, so the only way to know is to look for them."""
-        ours = {param for group in self._optimizer.param_groups for param in group["params"]}
-        gc.collect()
-        for item in gc.get_objects():
-            if issubclass(type(item), torch.amp.GradScaler) and item.is_enabled():
-                _refuse("a GradScaler exists, and must see every gradient first; use bfloat16")
-            if issubclass(type(item), DistributedDataParallel) and not ours.isdisjoint(
-                item.parameters()
-            ):
-                _refuse("DistributedDataParallel averages gradients only after they are ready")
+        if hooks.has_pre_hooks(self._optimizer):
+            _refuse("step pre-hooks would run after the update; remove them, or this")
 
 
-def _refuse(reason: str) -> None:
+class _SpentGradient(Tensor):
+    """Holds no values. Were `grad` None instead, code that needs it would silently do nothing."""
+
+    @classmethod
+    def like(cls, grad: Any) -> Tensor:
+        return (
+            torch.empty((), dtype=grad.dtype, device=grad.device)
+            .expand(grad.shape)
+            .as_subclass(cls)
+        )
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        if operation in (torch.ops.aten.add_.Tensor, torch.ops.aten.add.Tensor):
+            _refuse(f"a parameter got a second gradient before step(); {_ACCUMULATE}")
+        _refuse(
+            f"{operation} needs a gradient that backward() has already used for its update and "
+            "freed. Clipping, a GradScaler and DistributedDataParallel all need every gradient "
+            "first, so drop StepInBackward; max_grad_norm clips in an ordinary step"
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a gradient that StepInBackward has used and freed>"
+
+
+def _refuse(reason: str) -> NoReturn:
     raise RuntimeError(f"cannot step in backward: {reason}")

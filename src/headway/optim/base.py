@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from headway.engines.choice import Engine, choose
+from headway.engines.dispatch.choice import Engine, choose
 from headway.engines.shards.wrappers import local
-from headway.engines.storage import STATE_DTYPES
-from headway.optim import checkpoint, hooks, partitions, switching
-from headway.optim.naming import Group
+from headway.engines.tensors.dtypes import STATE_DTYPES
+from headway.optim import checkpoint, switching
 from headway.optim.projection import Ball, Box, Projection
-from headway.optim.step import run_eagerly, update_all
-from headway.rules.rule import Rule
-from headway.rules.settings import Choice
+from headway.optim.step import hooks, partitions
+from headway.optim.step.config import Config
+from headway.optim.step.groups import Group
+from headway.optim.step.run import run_eagerly, step_all
+from headway.rules.trace.rule import Rule
+from headway.rules.trace.settings import Choice
 
 _ENGINE, _STATE_DTYPE = Choice(get_args(Engine.__value__)), Choice(STATE_DTYPES)
 
@@ -74,6 +76,7 @@ class RuleOptimizer(torch.optim.Optimizer):
     has_decoupled_decay: ClassVar[bool] = False  # which its counterpart's must match
     for_vectors: ClassVar[Group] = {}  # settings that spare them, if the rule orthogonalizes
     is_partitioned = False  # whether other ranks' optimizers hold the rest of the model
+    _check_predecessor: Callable[[], None] | None = None  # set by `from_torch`
     profile_hook_step = staticmethod(hooks.wrap_if_watched)
 
     def __init__(
@@ -105,23 +108,38 @@ class RuleOptimizer(torch.optim.Optimizer):
         self.grad_norm: Tensor | None = None
         self.stepped_early: set[Tensor] = set()  # by `StepInBackward`, since the last `step`
         self.is_partitioned = partitions.is_built_by_zero()
-        self._check_options()
+        self._config()
         super().__init__(params, defaults)
 
     @classmethod
-    def from_torch(cls, optimizer: torch.optim.Optimizer, **overrides: Any) -> Self:
+    def from_torch(
+        cls, optimizer: torch.optim.Optimizer, scheduler: Any = None, **overrides: Any
+    ) -> Self:
         """Take over in mid-run from torch's counterpart, which is left as it was.
 
-        Groups, settings, averages and step counts are kept, and trends start at zero. Torch's
-        schedulers drive the new optimizer from now on. `overrides` are constructor arguments, and
-        apply to every group; an `lr` among them rescales the schedule.
+        Groups, settings, averages and step counts are kept, and trends start at zero.
+
+        Args:
+            optimizer: The one to take over from.
+            scheduler: Its scheduler, or a list of them, which drive the new optimizer from now on.
+                A scheduled optimizer is refused without it. Give `[]` if its schedule has ended.
+            **overrides: Constructor arguments, for every group. An `lr` rescales the schedule.
 
         Examples:
             >>> adamw = torch.optim.AdamW(torch.nn.Linear(4, 2).parameters(), lr=3e-4)
-            >>> headway.AdamWT.from_torch(adamw).defaults["lr"]
-            0.0003
+            >>> scheduler = torch.optim.lr_scheduler.ExponentialLR(adamw, 0.99)
+            >>> headway.AdamWT.from_torch(adamw, scheduler) is scheduler.optimizer
+            True
         """
-        return switching.switch(cls, optimizer, overrides)
+        switching.check_counterpart(optimizer, cls.counterpart, cls.__name__)
+        schedulers = switching.schedulers_of(optimizer, scheduler)
+        groups = switching.groups_of(optimizer, overrides, cls.__name__, cls.has_decoupled_decay)
+        shared = {key: x for key, x in optimizer.defaults.items() if key in cls.rule.settings}
+        new = cls(groups, **shared | overrides)
+        switching.copy_state(optimizer, new, cls.rule)
+        switching.hand_over(schedulers, optimizer, new, "lr" in overrides)
+        new._check_predecessor = switching.watch_rates(optimizer)
+        return new
 
     @classmethod
     def settings_among(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -158,7 +176,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        run_eagerly(RuleOptimizer._update, self)
+        run_eagerly(self._update, self.param_groups)
         return loss
 
     def add_param_group(self, param_group: Group) -> None:
@@ -171,7 +189,7 @@ class RuleOptimizer(torch.optim.Optimizer):
                     raise ValueError(f"{name} belongs to the whole optimizer, not to a group")
         super().add_param_group(param_group)
         try:
-            partitions.check(self, [param_group])
+            partitions.check(self._config(), [param_group])
         except RuntimeError:
             self.param_groups.pop()
             raise
@@ -190,7 +208,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         # Torch would cast the state and check no shapes, so it gets the groups alone. Going
         # through hooks puts this after the user's pre-hooks and before their post-hooks.
         def take_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            state.update(checkpoint.read_state(saved, self))
+            state.update(checkpoint.read_state(saved, self._config(), self.param_groups))
             return {**saved, "state": {}}
 
         with (
@@ -198,7 +216,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
         ):
             super().load_state_dict(state_dict)
-        self.stepped_early.clear()
+        self._end_early_steps()
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {
@@ -208,10 +226,23 @@ class RuleOptimizer(torch.optim.Optimizer):
         return super().__getstate__() | kept | {"stepped_early": set()}
 
     def _update(self) -> None:
-        self._check_options()
-        update_all(self)
+        if self._check_predecessor:
+            self._check_predecessor()
+        config, has_begun = self._config(), self._end_early_steps()
+        if (norm := step_all(config, self.param_groups, self.state, has_begun)) is not None:
+            self.grad_norm = norm
 
-    def _check_options(self) -> None:
+    def _end_early_steps(self) -> bool:
+        """Take away what `StepInBackward` left in place of gradients, and tell if there was any."""
+        if not self.stepped_early:
+            return False
+        for param in self.stepped_early:
+            param.grad = None
+        self.stepped_early.clear()
+        return True
+
+    def _config(self) -> Config:
+        """Checked each time, since the options are attributes that anyone can set."""
         _ENGINE.read("engine", self.engine, [])
         _STATE_DTYPE.read("state_dtype", self.state_dtype, [])
         if self.state_dtype == torch.int8 and not self.rule.ratios:
@@ -222,3 +253,5 @@ class RuleOptimizer(torch.optim.Optimizer):
         projection = self.projection
         if not (projection is None or isinstance(projection, Box | Ball) or callable(projection)):
             raise ValueError(f"projection must be a Box, a Ball or a function, got {projection!r}")
+        options = self.engine, self.state_dtype, projection, self.is_partitioned
+        return Config(self.rule, self.for_vectors, *options)

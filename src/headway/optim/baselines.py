@@ -12,6 +12,18 @@ from headway.rules.baselines import ADABOUND, PADAM
 class Padam(RuleOptimizer):
     """AMSGrad that divides by v̂ to the power `partial`: ½ is AMSGrad's, and 0 is momentum's.
 
+    With Adam's m and v, and its bias correction c = √(1 − β₂ᵗ) / (1 − β₁ᵗ):
+
+        p′ = p − lr · c · m / (√(the largest v so far) + eps)^(2 · partial)
+
+    Examples:
+        >>> weight = torch.nn.Parameter(torch.ones(1))
+        >>> optimizer = headway.Padam([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> round(weight.item(), 3)
+        0.987
+
     Reference: Chen and Gu, "Closing the Generalization Gap of Adaptive Gradient Methods in
     Training Deep Neural Networks".
     """
@@ -35,8 +47,20 @@ class Padam(RuleOptimizer):
 class AdaBound(RuleOptimizer):
     """Adam whose rate for each element is clipped into a band that closes in on SGD's.
 
+    With m, v and c as in `Padam`, and r for `final_ratio`:
+
+        p′ = p − lr · m · clip(c / (√v + eps), r (1 − 1 / (γt + 1)), r (1 + 1 / (γt)))
+
     The band closes on `final_ratio * lr`, so that a schedule for `lr` moves it too; the defaults
     give the paper's final rate of 0.1. `gamma` sets how fast it closes.
+
+    Examples:
+        >>> weight = torch.nn.Parameter(torch.ones(1))
+        >>> optimizer = headway.AdaBound([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> round(weight.item(), 3)
+        0.9
 
     Reference: Luo and others, "Adaptive Gradient Methods with Dynamic Bound of Learning Rate".
     """

@@ -2,23 +2,21 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from headway.engines.checks import MisfitError, check_slot
-from headway.engines.fitting import copy_slot, in_dtypes, step_count
-from headway.engines.matrices import is_matrix
+from headway.engines.matrices.job import is_matrix
 from headway.engines.shards.wrappers import local, local_like, wrap
-from headway.engines.storage import slot_dtypes
-from headway.optim.naming import Group, name_of
-from headway.rules.program import Program
-from headway.rules.rule import Rule
-from headway.rules.settings import FLAG
-
-if TYPE_CHECKING:
-    from headway.optim.base import RuleOptimizer
+from headway.engines.state.creation import copy_slot, in_dtypes, step_count
+from headway.engines.tensors.checks import MisfitError, check_slot
+from headway.engines.tensors.dtypes import slot_dtypes
+from headway.optim.step.config import Config
+from headway.optim.step.groups import Group, name_of
+from headway.rules.trace.program import Program
+from headway.rules.trace.rule import Rule
+from headway.rules.trace.settings import FLAG
 
 FORMAT = 1
 
@@ -41,9 +39,11 @@ def has_8_bit_state(group: Mapping[str, Any], state: Mapping[Any, Any]) -> bool:
     return any(getattr(x, "dtype", None) == torch.int8 for x in values)
 
 
-def read_state(checkpoint: Mapping[str, Any], optimizer: "RuleOptimizer") -> dict[Any, Any]:
+def read_state(
+    checkpoint: Mapping[str, Any], config: Config, groups: Sequence[Group]
+) -> dict[Any, Any]:
     """Each parameter's saved state, sharing nothing with `checkpoint`; ValueError on a mismatch."""
-    rule, groups = optimizer.rule, optimizer.param_groups
+    rule = config.rule
     saved_groups, saved_state = checkpoint.get("param_groups"), checkpoint.get("state")
     if not isinstance(saved_groups, Sequence) or not isinstance(saved_state, Mapping):
         raise ValueError("not an optimizer's checkpoint: it needs 'state' and 'param_groups'")
@@ -69,12 +69,12 @@ def read_state(checkpoint: Mapping[str, Any], optimizer: "RuleOptimizer") -> dic
     for saved, group in zip(saved_groups, groups, strict=True):
         _check_nothing_was_cast(saved, saved_state)
         for_matrices = rule.read(saved)[0]
-        for_vectors = rule.read({**saved, **optimizer.for_vectors})[0]
+        for_vectors = rule.read({**saved, **config.for_vectors})[0]
         for key, param in zip(saved["params"], group["params"], strict=True):
             try:
                 if values := saved_state.get(key):
                     program = for_matrices if is_matrix(param) else for_vectors
-                    state[param] = _copy_state(values, param, program, optimizer.state_dtype)
+                    state[param] = _copy_state(values, param, program, config.state_dtype)
             except MisfitError as misfit:
                 raise ValueError(f"in the checkpoint, {name_of(param, groups)} {misfit}") from None
     return state

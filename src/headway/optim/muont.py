@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from headway.optim.base import Options, RuleOptimizer
-from headway.optim.naming import Group
+from headway.optim.step.groups import Group
 from headway.rules.muont import MUONT
 
 _HEADS = "classifier", "score", "qa_outputs"  # in Transformers, besides a language model's

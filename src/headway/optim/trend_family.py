@@ -15,7 +15,22 @@ from headway.rules.trend_family import ADADELTAT, ADAMAXT, RMSPROPT
 
 
 class RMSpropT(RuleOptimizer):
-    """`torch.optim.RMSprop` with a trend in its mean square, or in its mean and variance."""
+    """`torch.optim.RMSprop` with a trend in its mean square, or in its mean and variance.
+
+        v  = (1 − αᵗ) · smooth(g²), at the rate α
+        p′ = p − lr · g / (√|v| + eps)
+
+    `smooth` is `AdamT`'s estimate of a moment, with `gamma` and `phi` as its γ and φ.
+    `trend` and `trend_floor` mean what they do there, and the other arguments are torch's.
+
+    Examples:
+        >>> weight = torch.nn.Parameter(torch.ones(1))
+        >>> optimizer = headway.RMSpropT([weight], lr=0.01)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> round(weight.item(), 3)
+        0.9
+    """
 
     rule, counterpart = RMSPROPT, RMSprop
 
@@ -39,7 +54,22 @@ class RMSpropT(RuleOptimizer):
 
 
 class AdamaxT(RuleOptimizer):
-    """`torch.optim.Adamax` with a trend in its first moment. Its maximum is no average."""
+    """`torch.optim.Adamax` with a trend in its first moment. Its maximum is no average.
+
+        u′ = max(β₂ u, |g| + eps)
+        p′ = p − lr · smooth(g) / u′, smoothed at the rate β₁
+
+    `smooth` is `AdamT`'s estimate of a moment, with `gamma` and `phi` as its γ and φ.
+    `trend=False` leaves Adamax, and the other arguments are torch's.
+
+    Examples:
+        >>> weight = torch.nn.Parameter(torch.ones(1))
+        >>> optimizer = headway.AdamaxT([weight], lr=0.1)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> round(weight.item(), 3)
+        0.89
+    """
 
     rule, counterpart = ADAMAXT, Adamax
 
@@ -60,7 +90,24 @@ class AdamaxT(RuleOptimizer):
 
 
 class AdadeltaT(RuleOptimizer):
-    """`torch.optim.Adadelta` with a trend in the mean squares of its gradients and its steps."""
+    """`torch.optim.Adadelta` with a trend in the mean squares of its gradients and its steps.
+
+        v  = (1 − ρᵗ) · smooth(g²), at the rate ρ
+        Δ  = g · √((|forecast of Δ²| + eps) / (|v| + eps))
+        p′ = p − lr · Δ
+
+    `smooth` is `AdamT`'s estimate of a moment, with `gamma` and `phi` as its γ and φ.
+    `trend` and `trend_floor` mean what they do there, and the other arguments are torch's.
+    The forecast is level + φ trend, from smoothing the squares of earlier steps in the same way.
+
+    Examples:
+        >>> weight = torch.nn.Parameter(torch.ones(1))
+        >>> optimizer = headway.AdadeltaT([weight], lr=1.0)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> round(weight.item(), 3)
+        0.997
+    """
 
     rule, counterpart = ADADELTAT, Adadelta
 

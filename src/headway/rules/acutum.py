@@ -1,10 +1,17 @@
 """Algorithm 1 of "Acutum: When Generalization Meets Adaptability"."""
 
 from headway.rules.decay import add_decay
-from headway.rules.rule import Rule
-from headway.rules.settings import FRACTION, NON_NEGATIVE, POSITIVE, SCOPE, WEIGHT_DECAY, Number
-from headway.rules.symbols import Value, l2_norm, minimum
-from headway.rules.tracing import State
+from headway.rules.trace.rule import Rule
+from headway.rules.trace.settings import (
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    SCOPE,
+    WEIGHT_DECAY,
+    Number,
+)
+from headway.rules.trace.symbols import Value, l2_norm, minimum
+from headway.rules.trace.tracing import State
 
 # ‖g‖ / eps, the ratio while m is zero, must stay finite in float32, or ratio · m would be NaN.
 _LARGEST_RATIO = 1e38

@@ -5,10 +5,10 @@ from functools import partial
 from headway.rules.decay import add_decay
 from headway.rules.holt import Holt, ratios_of_mean, ratios_of_square
 from headway.rules.restarts import restart_trends
-from headway.rules.rule import Rule
-from headway.rules.settings import FLAG, FRACTION, NON_NEGATIVE, SMOOTHING, WEIGHT_DECAY, Pair
-from headway.rules.symbols import Value, maximum, sqrt
-from headway.rules.tracing import State
+from headway.rules.trace.rule import Rule
+from headway.rules.trace.settings import FLAG, FRACTION, NON_NEGATIVE, SMOOTHING, WEIGHT_DECAY, Pair
+from headway.rules.trace.symbols import Value, maximum, sqrt
+from headway.rules.trace.tracing import State
 
 
 def adamt(

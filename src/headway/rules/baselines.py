@@ -2,10 +2,17 @@
 
 from headway.rules.decay import add_decay
 from headway.rules.holt import ratios_of_mean
-from headway.rules.rule import Rule
-from headway.rules.settings import NON_NEGATIVE, POSITIVE, SMOOTHING, WEIGHT_DECAY, Number, Pair
-from headway.rules.symbols import Value, lerp, maximum, minimum, sqrt
-from headway.rules.tracing import State
+from headway.rules.trace.rule import Rule
+from headway.rules.trace.settings import (
+    NON_NEGATIVE,
+    POSITIVE,
+    SMOOTHING,
+    WEIGHT_DECAY,
+    Number,
+    Pair,
+)
+from headway.rules.trace.symbols import Value, lerp, maximum, minimum, sqrt
+from headway.rules.trace.tracing import State
 
 
 def _moments(

@@ -1,6 +1,6 @@
 """Weight decay as part of the objective."""
 
-from headway.rules.symbols import Value
+from headway.rules.trace.symbols import Value
 
 
 def add_decay(grad: Value, param: Value, weight_decay: Value | None) -> Value:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from headway.rules.program import Ratio
-from headway.rules.symbols import Operand, Value, at_least, lerp
-from headway.rules.tracing import State
+from headway.rules.trace.program import Ratio
+from headway.rules.trace.symbols import Operand, Value, at_least, lerp
+from headway.rules.trace.tracing import State
 
 
 def ratios_of_mean(name: str, base: str, root: bool = True) -> dict[str, Ratio]:

@@ -1,9 +1,9 @@
 """Heavy-ball momentum: a decaying sum, and so no average that could have a trend."""
 
-from headway.rules.rule import Rule
-from headway.rules.settings import NON_NEGATIVE
-from headway.rules.symbols import Value
-from headway.rules.tracing import State
+from headway.rules.trace.rule import Rule
+from headway.rules.trace.settings import NON_NEGATIVE
+from headway.rules.trace.symbols import Value
+from headway.rules.trace.tracing import State
 
 
 def accumulate(state: State, x: Value, momentum: Value) -> Value:

@@ -5,10 +5,10 @@ from typing import Any
 from headway.rules.adamt import ADAMT, adamt
 from headway.rules.decay import add_decay
 from headway.rules.holt import Holt
-from headway.rules.rule import Rule
-from headway.rules.settings import FLAG, Choice
-from headway.rules.symbols import Value, orthogonalized
-from headway.rules.tracing import State
+from headway.rules.trace.rule import Rule
+from headway.rules.trace.settings import FLAG, Choice
+from headway.rules.trace.symbols import Value, orthogonalized
+from headway.rules.trace.tracing import State
 
 # About AdamW's in each element, so that its lr carries over (Liu and others, 2025).
 _STEP_SIZE = 0.2

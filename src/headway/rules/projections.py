@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from headway.rules.symbols import Value, l2_norm, maximum, minimum
-from headway.rules.tracing import trace_map
+from headway.rules.trace.symbols import Value, l2_norm, maximum, minimum
+from headway.rules.trace.tracing import trace_map
 
 
 def box(param: Value, low: Value, high: Value) -> Value:

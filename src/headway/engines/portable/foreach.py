@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headway.engines.chunks import split
-from headway.engines.work import is_plain
-from headway.rules.program import schedule
-from headway.rules.symbols import Value
+from headway.engines.tensors.chunks import split
+from headway.engines.tensors.memory import is_plain
+from headway.rules.trace.program import schedule
+from headway.rules.trace.symbols import Value
 
 type Columns = Mapping[str, Sequence[Tensor]]
 
@@ -88,6 +88,9 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def _apply(op: str, first: Any, rest: list[Any], alpha: Any, in_place: bool) -> Any:
+    if op == "is_positive":  # foreach has no comparisons
+        torch._foreach_sign_(signs := torch._foreach_clamp_min(first, 0))
+        return signs
     keywords = {}
     if isinstance(alpha, float):
         keywords["alpha"] = alpha
@@ -142,6 +145,7 @@ def _lower(roots: tuple[Value, ...], writable: tuple[str, ...]) -> list[_Instruc
         done = {a for a in args if a.elementwise and last_user[a] is value and a not in roots}
         free = {a for a in done if a.op != "tensor" or a.name in writable}
         is_foreach = bool(args) and not (value.integer or value.op in _UNFUSED_OPS)
+        is_foreach &= value.op != "is_positive"
         in_place = is_foreach and args[0] in free - viewed
         instructions.append(_Instruction(value, value.op, args, alpha, in_place, tuple(done)))
     return instructions

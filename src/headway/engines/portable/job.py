@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headway.engines.chunks import chunk_size, pack, split
-from headway.engines.norms import Squares, runs
 from headway.engines.portable.foreach import Columns, copy_all, evaluate
 from headway.engines.portable.narrow import run_joined, widen
 from headway.engines.portable.scalars import scalars_of
-from headway.engines.storage import compute_dtype, stored_program, widest_dtype
-from headway.engines.work import Batch, is_plain
-from headway.rules.symbols import Value
+from headway.engines.tensors.batch import Batch
+from headway.engines.tensors.chunks import chunk_size, pack, split
+from headway.engines.tensors.dtypes import compute_dtype, stored_program, widest_dtype
+from headway.engines.tensors.memory import is_plain
+from headway.engines.tensors.norms import Squares, as_slices
+from headway.rules.trace.symbols import Value
 
 _SWEEP_EVERY = 16  # steps between sweeps for denormals, which slow a CPU down twentyfold
 _ONE_THREADS_SUM, _ROW = 1 << 14, 1 << 10  # elements; torch starts sharing at 2¹⁵
@@ -33,9 +34,9 @@ def portable_jobs(batch: Batch) -> list["PortableJob"]:
     if not batch.program.steps:
         return [PortableJob(batch, 0)]
     alike = defaultdict(list)
-    for position, count in enumerate(batch.steps):
-        alike[int(count.item()) + 1].append(position)
-    return [PortableJob(batch.select(positions), t) for t, positions in alike.items()]
+    for row, count in enumerate(batch.steps):
+        alike[int(count.item()) + 1].append(row)
+    return [PortableJob(batch.select(rows), t) for t, rows in alike.items()]
 
 
 class PortableJob:
@@ -102,7 +103,7 @@ class PortableJob:
         """Each measured value's sum of squares over each row, kept on the device."""
         measured, device = self._program.measured, self._like.device
         wide = widest_dtype(device)
-        squares = torch.zeros(len(measured), len(self._batch), dtype=wide, device=device)
+        squares = torch.zeros(len(measured), len(self._batch.params), dtype=wide, device=device)
         scalars = scalars_of(measured, self._like, self._t, self._batch.numbers)
         for chunk in self._chunks:
             values = evaluate(measured, self._load(chunk.columns), scalars)
@@ -112,9 +113,9 @@ class PortableJob:
         return squares
 
     def _views(self, squares: Squares) -> list[Tensor]:
-        """The rows' lines, in their order here."""
+        """The part of the table for these rows, in their order here."""
         table = squares.on(self._like.device)[:, : len(self._program.norms)]
-        return [table[span] for span in runs([[line] for line in self._batch.lines])]
+        return [table[span] for span in as_slices([[row] for row in self._batch.rows])]
 
 
 def _cut(batch: Batch) -> Iterator[_Chunk]:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.engines.chunks import chunk_size, split
 from headway.engines.portable.foreach import Columns, copy_all, evaluate
 from headway.engines.portable.scalars import scalars_of
-from headway.engines.storage import format_names
-from headway.rules.formats import conversion
-from headway.rules.program import Program
-from headway.rules.symbols import Value, wrap_int32
+from headway.engines.tensors.chunks import chunk_size, split
+from headway.engines.tensors.dtypes import format_names
+from headway.rules.trace.formats import conversion
+from headway.rules.trace.program import Program
+from headway.rules.trace.symbols import Value, wrap_int32
 
 
 def run_joined(

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from headway.engines.portable.foreach import if_less
-from headway.engines.storage import compute_dtype, widest_dtype
-from headway.rules.program import scalar_inputs, schedule
-from headway.rules.symbols import Value
+from headway.engines.tensors.dtypes import compute_dtype, widest_dtype
+from headway.rules.trace.program import scalar_inputs, schedule
+from headway.rules.trace.symbols import Value
 
 # On NumPy's floats, which give infinity or NaN where Python's would raise.
 _FLOAT_OPS: dict[str, Callable[..., float]] = {

@@ -13,14 +13,14 @@ from headway.engines.shards.wrappers import arrived, dist, local
 
 
 def sum_over_ranks(squares: Tensor, params: Sequence[Tensor]) -> None:
-    """Add to each parameter's line what the ranks with its other shards have there."""
+    """Add to each parameter's row what the ranks with its other shards have there."""
     for exchange in _exchanges(splits_of(params), squares.device):
         cells = squares.new_zeros(exchange.size, squares.size(1))
-        cells.index_copy_(0, exchange.cells, squares.index_select(0, exchange.lines))
+        cells.index_copy_(0, exchange.cells, squares.index_select(0, exchange.rows))
         cells = cells.to(exchange.device_type)
         for group in exchange.groups:
             dist.all_reduce(cells, group=group)
-        squares.index_copy_(0, exchange.lines, cells.to(squares).index_select(0, exchange.cells))
+        squares.index_copy_(0, exchange.rows, cells.to(squares).index_select(0, exchange.cells))
 
 
 def on_whole_tensors(function: Callable[[Tensor], Tensor], stack: Tensor, like: Any) -> Any:
@@ -54,7 +54,7 @@ class _Exchange(NamedTuple):
     groups: list[Any]
     device_type: str
     size: int
-    lines: Tensor
+    rows: Tensor
     cells: Tensor
 
 
@@ -64,23 +64,23 @@ def _exchanges(splits: tuple[Split, ...], device: torch.device) -> list[_Exchang
     meshes = sorted(dict.fromkeys(x.mesh for x in splits if x.axes), key=lambda x: -x.size())
     axes_of = {mesh: mesh.get_all_groups() for mesh in meshes}
     served = defaultdict(list)
-    for line, split in enumerate(splits):
+    for row, split in enumerate(splits):
         if split.axes:
-            served[next(x for x in meshes if split.axes.issubset(axes_of[x]))].append(line)
+            served[next(x for x in meshes if split.axes.issubset(axes_of[x]))].append(row)
 
     exchanges = []
-    for mesh, lines in served.items():
-        groups = axes = [x for x in axes_of[mesh] if any(x in splits[i].axes for i in lines)]
+    for mesh, rows in served.items():
+        groups = axes = [x for x in axes_of[mesh] if any(x in splits[i].axes for i in rows)]
         if len(axes) > 1 and mesh.size() == dist.get_world_size():
             groups, axes = [dist.group.WORLD], axes_of[mesh]
         cells, size = [], 0
-        for line in lines:
+        for row in rows:
             cell, count = 0, 1  # ranks apart along any other axis hold other copies of the tensor
             for axis in axes:
-                if axis not in splits[line].axes:
+                if axis not in splits[row].axes:
                     cell, count = cell * axis.size() + axis.rank(), count * axis.size()
             cells.append(size + cell)
             size += count
-        indices = (torch.tensor(x, device=device) for x in (lines, cells))
+        indices = (torch.tensor(x, device=device) for x in (rows, cells))
         exchanges.append(_Exchange(groups, mesh.device_type, size, *indices))
     return exchanges

@@ -9,15 +9,15 @@ import torch
 from torch import nn
 
 import headway
-from headway.lab import models
-from headway.lab.contenders import BUILT_IN, Contender
-from headway.lab.datasets import CIFAR_10, CIFAR_100, ImageSet, Source
-from headway.lab.images import image_workload
-from headway.lab.papers import generative, regret
+from headway.lab.define.contenders import BUILT_IN, Contender
+from headway.lab.define.space import Range
+from headway.lab.define.workload import Workload, error_rate
+from headway.lab.papers import regret
 from headway.lab.papers.claims import Lower
 from headway.lab.papers.design import SMOKE, Budget, Experiment, curve
-from headway.lab.space import Range
-from headway.lab.workload import Workload, error_rate
+from headway.lab.zoo import generative, models
+from headway.lab.zoo.datasets import CIFAR_10, CIFAR_100, ImageSet, Source
+from headway.lab.zoo.images import image_workload
 
 type _Network = Callable[..., nn.Module]
 # The paper names no depths. The full ones are in its authors' code.
@@ -154,7 +154,7 @@ EXPERIMENTS = {
     "acutum-text": _future_work(
         "Future work: a character transformer on Tiny Shakespeare",
         "text",
-        generative.text,
+        lambda source, budget: generative.text(source, budget.length, budget.small_model),
         "test/loss",
         Budget(1000, trials=8, seeds=4, small_model=True, evaluations=5),
         Budget(5000, trials=32, seeds=5),
@@ -162,7 +162,7 @@ EXPERIMENTS = {
     "acutum-gan": _future_work(
         "Future work: a GAN on MNIST, judged by sliced Wasserstein distance",
         "gan",
-        generative.gan,
+        lambda source, budget: generative.gan(source, budget.length, budget.images),
         "test/distance",
         Budget(5, trials=8, seeds=4, evaluations=5),
         Budget(100, trials=32, seeds=5),

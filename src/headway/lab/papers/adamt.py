@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 import headway
-from headway.lab import models
-from headway.lab.contenders import Contender
-from headway.lab.datasets import CIFAR_10, FASHION_MNIST, SVHN, ImageSet, Source
-from headway.lab.images import image_workload
-from headway.lab.papers import generative, regret
+from headway.lab.define.contenders import Contender
+from headway.lab.define.space import Range
+from headway.lab.define.workload import Workload
+from headway.lab.papers import regret
 from headway.lab.papers.claims import Lower
 from headway.lab.papers.design import SMOKE, Budget, Experiment, curve, lead
-from headway.lab.space import Range
-from headway.lab.workload import Workload
+from headway.lab.zoo import generative, models
+from headway.lab.zoo.datasets import CIFAR_10, FASHION_MNIST, SVHN, ImageSet, Source
+from headway.lab.zoo.images import image_workload
 
 
 def _classify(
@@ -105,7 +105,7 @@ EXPERIMENTS = {
     ),
     "adamt-vae": _experiment(
         "§4.4: a variational autoencoder on MNIST, whose loss is −ELBO",
-        {"vae": generative.vae},
+        {"vae": lambda source, budget: generative.vae(source, budget.length, budget.images)},
         Range(3e-4, 1e-2),
         Budget(4, trials=8, seeds=5, evaluations=10),
         shows_lead=True,

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from headway.lab.analysis import Analysis
+from headway.lab.define.workload import Workload
 from headway.lab.papers.design import Finding, Verdict
-from headway.lab.workload import Workload
+from headway.lab.results.analysis import Analysis
 
 
 @dataclass(frozen=True)

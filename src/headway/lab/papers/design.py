@@ -6,11 +6,11 @@ from typing import Literal
 
 from matplotlib.axes import Axes
 
-from headway.lab import plots
-from headway.lab.analysis import Analysis
-from headway.lab.contenders import Contender
-from headway.lab.datasets import Source
-from headway.lab.workload import Workload
+from headway.lab.define.contenders import Contender
+from headway.lab.define.workload import Workload
+from headway.lab.results import plots
+from headway.lab.results.analysis import Analysis
+from headway.lab.zoo.datasets import Source
 
 type Panel = Callable[[Axes, Analysis, Workload], None]
 type Verdict = Literal["holds", "does not hold", "unclear at this scale"]

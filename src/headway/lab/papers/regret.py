@@ -14,13 +14,15 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor, nn
 
-from headway.lab import plots, statistics
-from headway.lab.analysis import Analysis
-from headway.lab.batches import one_pass, own_randomness, seed_everything
-from headway.lab.datasets import Source
+from headway.lab.define.workload import Workload
 from headway.lab.papers.design import Budget, Finding, Verdict
-from headway.lab.statistics import Floats
-from headway.lab.workload import Workload
+from headway.lab.results import plots
+from headway.lab.results.analysis import Analysis
+from headway.lab.study import statistics
+from headway.lab.study.statistics import Floats
+from headway.lab.train.data import one_pass
+from headway.lab.train.randomness import own_randomness, seed_everything
+from headway.lab.zoo.datasets import Source
 
 DIAMETER = 2.0  # of the box, in each coordinate
 _ROOT_T = 0.6  # the exponent ½, with room for the logarithm in Acutum's bound

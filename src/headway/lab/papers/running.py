@@ -14,20 +14,21 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from headway.lab import plots, report, summary, workers
-from headway.lab.analysis import Analysis
-from headway.lab.contenders import Contender
-from headway.lab.datasets import Source
+from headway.lab.comparing import compare
+from headway.lab.define.contenders import Contender
+from headway.lab.define.space import knobs
+from headway.lab.define.workload import Workload
 from headway.lab.errors import LabError, look_up
 from headway.lab.papers import acutum, adamt
 from headway.lab.papers.design import Finding
-from headway.lab.records import RunSpec
-from headway.lab.search import quasi_random
-from headway.lab.space import knobs
-from headway.lab.store import OUTPUTS, Store
-from headway.lab.study import compare
-from headway.lab.training import Setup
-from headway.lab.workload import Workload
+from headway.lab.results import plots, report, summary
+from headway.lab.results.analysis import Analysis
+from headway.lab.study import workers
+from headway.lab.study.search import quasi_random
+from headway.lab.study.store import OUTPUTS, Store
+from headway.lab.train.loop import Setup
+from headway.lab.train.records import RunSpec
+from headway.lab.zoo.datasets import Source
 
 EXPERIMENTS = adamt.EXPERIMENTS | acutum.EXPERIMENTS
 

@@ -1,0 +1,1 @@
+"""Rules that orthogonalize, which need matrix products between two element-wise stages."""

@@ -1,0 +1,86 @@
+"""Runs a program that orthogonalizes: its two element-wise stages, and matrix products between.
+
+Matrices of one shape form a stack, and stacks go through in waves of bounded size. Both go by the
+whole tensors, so that they are the same on every rank.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headway.engines.matrices.newton_schulz import orthogonalize
+from headway.engines.shards.collectives import on_whole_tensors
+from headway.engines.shards.layout import shard_count
+from headway.engines.shards.wrappers import place
+from headway.engines.tensors.batch import Batch
+from headway.engines.tensors.chunks import pack
+from headway.engines.tensors.memory import dense_strides
+from headway.engines.tensors.norms import Squares
+from headway.rules.trace.program import Stages
+
+# Elements on each rank. On the CPU, more would leave the cache between products.
+_CPU_WAVE, _ACCELERATOR_WAVE = 1 << 19, 1 << 26
+# A momentum can be far smaller or larger than any float16.
+_IN_RANGE = {torch.float16: torch.bfloat16, torch.complex32: torch.complex64}
+
+
+def is_matrix(param: Tensor) -> bool:
+    """Whether it has several rows and columns, once all but its first dimension are joined."""
+    shape = param.shape
+    return len(shape) > 1 and 1 < shape[0] < shape.numel()
+
+
+class MatrixJob(NamedTuple):
+    """`run_stage` steps a batch whose program is element-wise."""
+
+    batch: Batch
+    stages: Stages
+    run_stage: Callable[[Batch], None]
+
+    def measure(self, squares: Squares) -> None:
+        """A rule that orthogonalizes takes no norms."""
+
+    def run(self, squares: Squares | None) -> None:
+        batch, (before, after, precision) = self.batch, self.stages
+        for wave in _waves(batch):
+            part = batch.select(list(chain(*wave)))
+            params, *slots, grads, steps = part.columns
+            with torch.inference_mode(False):
+                stacks = [_empty_stack(batch.params[rows[0]], len(rows)) for rows in wave]
+                matrices = [matrix for stack in stacks for matrix in stack.unbind()]
+                spare_counts = list(torch._foreach_add(steps, 0))  # only the last stage may count
+
+            columns = [matrices, *slots, grads, spare_counts]
+            self.run_stage(part._replace(program=before, columns=columns))
+            for stack, rows in zip(stacks, wave, strict=True):
+                whole = partial(orthogonalize, precision=precision)
+                stack.copy_(on_whole_tensors(whole, stack, batch.owners[rows[0]]))
+            self.run_stage(part._replace(program=after, columns=[params, matrices, steps]))
+
+
+def _empty_stack(like: Tensor, count: int) -> Tensor:
+    """Of tensors that lie in memory as `like` does."""
+    shape, strides = (count, *like.shape), (like.numel(), *dense_strides(like))
+    return like.new_empty_strided(shape, strides, dtype=_IN_RANGE.get(like.dtype, like.dtype))
+
+
+def _waves(batch: Batch) -> Iterator[list[list[int]]]:
+    """Each is a list of stacks, and each stack a list of rows in the batch."""
+    alike = defaultdict(list)
+    for row, x in enumerate(batch.owners):
+        alike[x.shape, x.stride(), x.dtype, x.device, type(x), place(x)].append(row)
+    stacks, loads = [], []
+    for rows in alike.values():
+        first = batch.owners[rows[0]]
+        share = first.numel() / (_CPU_WAVE if first.is_cpu else _ACCELERATOR_WAVE)
+        ranks = shard_count(first)
+        count = max(1, int(1 / share)) * ranks
+        for at in range(0, len(rows), count):
+            stacks.append(rows[at : at + count])
+            loads.append(share * len(stacks[-1]) / ranks)
+    return (stacks[wave] for wave in pack(loads, 1))

@@ -1,0 +1,1 @@
+"""Speed: a fair timer, and `headway bench`'s steps."""

@@ -1,0 +1,1 @@
+"""What a user describes: a workload, its batches, and contenders with their search spaces."""

@@ -1,0 +1,1 @@
+"""What a finished study says: standings, a verdict, tables, plots and the report."""

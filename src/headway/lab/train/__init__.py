@@ -1,0 +1,1 @@
+"""One run: the model, the data, the loop, and the record that it leaves."""

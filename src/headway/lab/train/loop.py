@@ -1,0 +1,189 @@
+"""The one training loop."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from headway.lab.define.batches import copy_of
+from headway.lab.define.contenders import Contender, set_mode
+from headway.lab.define.workload import Data, Workload
+from headway.lab.errors import LabError
+from headway.lab.train.data import endless, one_pass
+from headway.lab.train.environment import describe
+from headway.lab.train.model import build_model, evaluating
+from headway.lab.train.randomness import own_randomness, restore_generators, seed_everything
+from headway.lab.train.records import Curves, Run, RunSpec
+from headway.lab.train.snapshots import Snapshots
+
+CHECK_EVERY = 25  # steps between looks at the loss, each of which waits for the device
+BLOW_UP = 1e4  # a training loss this many times the untrained one has diverged
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a worker needs in order to do any of a study's runs."""
+
+    workload: Workload
+    contenders: dict[str, Contender]
+    trials: dict[str, list[dict[str, Any]]]
+    evaluations: int
+    bfloat16: bool
+    threads: int
+    snapshot_path: Callable[[RunSpec], Path] | None = None
+    copies_batches: bool = False  # for a workload that writes to them
+
+
+def run(
+    setup: Setup, spec: RunSpec, device: torch.device, advance: Callable[[int], object] = int
+) -> Run:
+    """Train one model. `advance` is told of the steps as they are taken."""
+    with thread_count(setup.threads), own_randomness(device), torch.enable_grad():
+        trainer = _Trainer(setup, spec, device)
+        trainer.train(advance)
+    return Run(
+        spec, trainer.steps, trainer.seconds, trainer.curves, trainer.diverged_at, describe(device)
+    )
+
+
+@contextmanager
+def thread_count(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class _Trainer:
+    def __init__(self, setup: Setup, spec: RunSpec, device: torch.device) -> None:
+        self.setup, self.workload, self.spec, self.device = setup, setup.workload, spec, device
+        self.model = build_model(self.workload, spec.seed, device)
+        contender, trial = (
+            setup.contenders[spec.contender],
+            setup.trials[spec.contender][spec.index],
+        )
+        self.optimizer = contender.build(contender.params_of(self.model, self.workload), trial)
+        self.base_lrs: list[float] = []
+        if self.workload.schedule != "constant":
+            if any(group.get("lr") is None for group in self.optimizer.param_groups):
+                raise LabError(f"{contender.name} has no lr for the schedule to scale")
+            self.base_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
+        self.batches = self._own(endless(self.workload.train, spec.seed, device))
+        self.steps: list[int] = []
+        self.seconds: list[float] = []
+        self.curves: Curves = defaultdict(list)
+        self.diverged_at: int | None = None
+
+    def train(self, advance: Callable[[int], object]) -> None:
+        total, count = self.spec.steps, self.setup.evaluations
+        path = self.setup.snapshot_path
+        snapshots = Snapshots(path(self.spec) if path else None, self.device)
+        self._record(0, 0.0, None)
+        limit = BLOW_UP * max(1.0, abs(self.curves["validation/loss"][0]))
+        if saved := snapshots.load():
+            self._resume(saved)
+            restore_generators(saved["generators"], self.device)
+
+        stops = {math.ceil(total * index / count) for index in range(1, count + 1)}
+        for stop in sorted(stops - set(self.steps)):
+            start, began, losses = self.steps[-1], perf_counter(), []
+            for first in range(start, stop, CHECK_EVERY):
+                last = min(first + CHECK_EVERY, stop)
+                losses += (latest := self._take_steps(first, last))
+                advance(last - first)
+                if not -math.inf < sum(latest) <= limit * len(latest):
+                    self.diverged_at = last
+                    return
+            seconds = self.seconds[-1] + perf_counter() - began
+            if not self._record(stop, seconds, fmean(losses) if losses else None):
+                self.diverged_at = stop
+                return
+            if stop < total and snapshots.is_due:
+                snapshots.save(self._state())
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "progress": (self.steps, self.seconds, dict(self.curves)),
+        }
+
+    def _resume(self, saved: dict[str, Any]) -> None:
+        self.model.load_state_dict(saved["model"])
+        self.optimizer.load_state_dict(saved["optimizer"])
+        self.steps, self.seconds, self.curves = saved["progress"]
+        deque(islice(self.batches, self.steps[-1]), maxlen=0)  # no iterable can seek, so replay
+
+    def _take_steps(self, first: int, last: int) -> list[float]:
+        """Return their losses, less any NaN that did no harm, as from a batch of padding."""
+        workload, optimizer, losses = self.workload, self.optimizer, []
+        for step, batch in enumerate(islice(self.batches, last - first), first):
+            if self.base_lrs:
+                multiplier = workload.multiplier((step + 0.5) / self.spec.steps)
+                for group, lr in zip(optimizer.param_groups, self.base_lrs, strict=True):
+                    group["lr"] = lr * multiplier
+            self.model.zero_grad()
+            with self._precision():
+                loss = workload.compute_loss(self.model, batch)
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        values: list[float] = torch.stack(losses).flatten().tolist()
+        numbers = [value for value in values if not math.isnan(value)]
+        is_harmed = numbers != values and any(x.isnan().any() for x in self.model.parameters())
+        return values if is_harmed else numbers
+
+    def _record(self, step: int, seconds: float, train_loss: float | None) -> bool:
+        """Evaluate, and add a point to the curves unless the model has diverged."""
+        set_mode(self.optimizer, "eval")
+        point = self._evaluate("validation", self.workload.validation)
+        if self.workload.test is not None and self.spec.phase != "tuning":
+            point |= self._evaluate("test", self.workload.test)
+        set_mode(self.optimizer, "train")
+        judged = [
+            x
+            for name, x in point.items()
+            if name.split("/", 1)[1] in ("loss", self.workload.objective)
+        ]
+        if not all(map(math.isfinite, judged)):
+            if step == 0:
+                raise LabError(f"the untrained model's loss is not finite: {point}")
+            return False
+        self.steps.append(step)
+        self.seconds.append(seconds)
+        for name, value in {"train/loss": train_loss, **point}.items():
+            self.curves[name].append(value if value is not None and math.isfinite(value) else None)
+        return True
+
+    def _evaluate(self, role: str, data: Data) -> dict[str, float]:
+        sums, totals = (dict.fromkeys(self.workload.measures, 0.0) for _ in range(2))
+        with own_randomness(self.device), self._precision(), evaluating(self.model):
+            seed_everything(self.spec.seed, 0, 1)
+            for batch in self._own(one_pass(data, role, self.device, is_first=not self.steps)):
+                for name, weight in self.workload.weights_of(batch).items():
+                    if weight:
+                        sums[name] += weight * self.workload.evaluate(name, self.model, batch)
+                        totals[name] += weight
+        if not all(totals.values()):
+            raise LabError(f"nothing in the {role} data counts: every batch has weight 0")
+        return {f"{role}/{name}": sums[name] / total for name, total in totals.items()}
+
+    def _own(self, batches: Iterator[Any]) -> Iterator[Any]:
+        return map(copy_of, batches) if self.setup.copies_batches else batches
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return (
+            torch.autocast(self.device.type, torch.bfloat16)
+            if self.setup.bfloat16
+            else nullcontext()
+        )

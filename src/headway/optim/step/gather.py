@@ -1,0 +1,95 @@
+"""Collects the parameters that have gradients, and their state, into batches for the engines."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from headway.engines.dispatch.choice import wanted
+from headway.engines.matrices.job import is_matrix
+from headway.engines.shards.wrappers import any_sharded
+from headway.engines.state.creation import new_state
+from headway.engines.tensors.batch import Batch
+from headway.engines.tensors.checks import MisfitError
+from headway.optim.step.config import Config
+from headway.optim.step.groups import Group, State
+from headway.rules.trace.program import Program
+
+SEEDS_PER_GROUP = 1 << 20  # so that one group's rounding noise does not depend on another's length
+
+
+class Gathered(NamedTuple):
+    batches: list[Batch]
+    fresh: State  # which the optimizer has yet to get
+
+
+def gather(
+    config: Config, state: State, listed: Iterable[tuple[Group, list[Tensor], int]]
+) -> Gathered:
+    """Takes (a group, some of its parameters, the first one's seed), and changes nothing.
+
+    Groups with equal settings share their batches, so a group for each parameter costs little.
+    """
+    names = "capturable", *config.rule.settings
+    alike: dict[Any, tuple[Group, list[Tensor], list[int]]] = {}
+    for group, params, seed in listed:
+        rows = group, [*params], [*range(seed, seed + len(params))]
+        # Shards stay apart, so that their order cannot hang on a setting that differs by rank.
+        key = seed if any_sharded(params) else tuple(map(group.get, names))
+        try:
+            earlier = alike.setdefault(key, rows)
+        except TypeError:  # a setting is a list
+            earlier = alike[seed] = rows
+        if earlier is not rows:
+            earlier[1].extend(rows[1])
+            earlier[2].extend(rows[2])
+    gathered = Gathered([], {})
+    for rows in alike.values():
+        gathered.batches.extend(_batches(config, state, gathered.fresh, *rows))
+    return gathered
+
+
+def _batches(
+    config: Config, state: State, fresh: State, group: Group, params: list[Tensor], seeds: list[int]
+) -> Iterator[Batch]:
+    program, numbers = config.rule.read(group)
+    grads = [grad for param in params if (grad := param.grad) is not None]
+    if len(grads) < len(params) or len(set(map(id, params))) < len(params):
+        params, seeds = _only(lambda param: param.grad is not None, params, seeds)
+        grads = [grad for param in params if (grad := param.grad) is not None]
+    if program.stages and not all(map(is_matrix, params)):
+        yield from _batches(config, state, fresh, group, *_only(is_matrix, params, seeds))
+        vectors = _only(lambda param: not is_matrix(param), params, seeds)
+        yield from _batches(config, state, fresh, group | config.for_vectors, *vectors)
+    elif params:
+        capturable = bool(group.get("capturable")) and wanted(config.engine, params[0]) == "triton"
+        states: list[Any] = list(map(state.get, params))
+        try:
+            *slots, steps = _columns(states, program)
+        except (TypeError, KeyError):  # some state is missing, or a part of it
+            for row, param in enumerate(params):
+                if not states[row]:
+                    fresh[param] = new_state(param, program, config.state_dtype, capturable)
+                    states[row] = fresh[param]
+                elif missing := [x for x in (*program.slots, "step") if x not in states[row]]:
+                    problem = f"has state with no {missing[0]!r}; clear its state to start afresh"
+                    raise MisfitError(problem, param) from None
+            *slots, steps = _columns(states, program)
+        columns = [params, *slots, grads, steps]
+        yield Batch(program, numbers, columns, config.state_dtype, seeds, capturable).to_shards()
+
+
+def _columns(states: Sequence[Any], program: Program) -> list[list[Tensor]]:
+    return [list(map(itemgetter(name), states)) for name in (*program.slots, "step")]
+
+
+def _only(
+    is_kept: Callable[[Tensor], bool], params: list[Tensor], seeds: list[int]
+) -> tuple[list[Tensor], list[int]]:
+    """A parameter that is listed twice is kept once."""
+    kept: dict[Tensor, int] = {}
+    for param, seed in zip(params, seeds, strict=True):
+        if is_kept(param):
+            kept.setdefault(param, seed)
+    return list(kept), list(kept.values())

@@ -1,0 +1,1 @@
+"""What turns a rule's function into a program: symbols, settings, tracing and number formats."""
