@@ -22,7 +22,7 @@ test: $(VENV)/has-test
 	$(PYTEST)
 
 test-quick: $(VENV)/has-test
-	$(PYTEST) --quick
+	$(PYTEST) --quick --ignore tests/frameworks
 
 test-huge: $(VENV)/has-test
 	$(BIN)/pytest -m huge

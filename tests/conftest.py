@@ -21,7 +21,7 @@ settings.load_profile("quick")
 
 # In Triton's slow interpreter, these stand for the rest in the tests that take any optimizer.
 INTERPRETED = "adamwt", "acutum", "acutum-global"
-QUICK = "adamwt", "acutum", "muont"  # and these do under --quick
+QUICK = "adamwt", "acutum"  # and these do under --quick
 
 
 def pytest_addoption(parser):

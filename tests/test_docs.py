@@ -39,3 +39,9 @@ def test_docstrings(module):
     )
     assert attempted
     assert not failed
+
+
+@pytest.mark.parametrize("package", ["headway", "headway.lab", "headway.optax", "headway.rules"])
+def test_the_reference_has_every_exported_name(package):
+    listed = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8").split()
+    assert {f"{package}.{name}" for name in import_module(package).__all__} <= set(listed)

@@ -84,6 +84,7 @@ def test_without_numba_the_portable_engine_steps_in():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_results_do_not_depend_on_the_thread_count(make, dtype, set_threads):
     results = []
     for threads in (1, 2, 3):

@@ -156,6 +156,7 @@ def test_a_leaf_without_a_gradient_is_left_as_it_is():
 
 @pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
 @pytest.mark.parametrize("name", ["adamt", "acutum"])
+@pytest.mark.slow
 def test_derivatives_through_updates_from_zero_state_and_zero_gradients(name, differentiate):
     def final(rate):
         optimizer, params = getattr(ours, name)(rate), [jnp.array([1.0, 2.0]), jnp.zeros(2)]

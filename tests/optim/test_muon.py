@@ -32,6 +32,7 @@ def zeros(shapes, dtype=torch.float64):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_whole_runs_are_exact_in_float64(settings, dtype, engine, steps_for):
     make, params = Subject("MuonT", settings, engine), zeros(SHAPES, dtype)
     paper = make.paper(params)

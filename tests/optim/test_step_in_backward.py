@@ -22,6 +22,7 @@ def tied_model(dtype=torch.float32):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.slow
 def test_it_equals_ordinary_steps(make, dtype):
     def run(in_backward):
         model, scope = tied_model(dtype), {"norm": "tensor"} if "norm" in make.settings else {}

@@ -37,6 +37,7 @@ def step_sizes(grads, **settings):
 
 @pytest.mark.long
 @given(smoothing, smoothing, fraction, seeds)
+@pytest.mark.slow
 def test_the_floor_holds_the_second_moment_up(engine, beta, gamma, phi, seed):
     """With no first moment to speak of, a step is g / √v̂, which shows v̂."""
     grads = awkward_gradients(seed)

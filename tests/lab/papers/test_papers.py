@@ -41,6 +41,7 @@ def test_the_list_and_the_estimate(capsys):
     assert capsys.readouterr().out.startswith("48 runs: about ")
 
 
+@pytest.mark.slow
 def test_sgds_best_weight_decay_goes_to_everyone(tmp_path):
     replication = Replication("acutum-cifar100", "smoke", GENERATED)
     replication.workloads = {"vgg": replication.workloads["vgg"]}
@@ -115,6 +116,7 @@ def test_the_vaes_loss_is_the_negative_elbo():
     torch.testing.assert_close(workload.compute_loss(model, batch), -elbo.mean())
 
 
+@pytest.mark.slow
 def test_regret_equals_online_gradient_descent_worked_by_hand(tmp_path):
     replication = Replication("acutum-regret", "smoke", GENERATED)
     workload = replication.workloads["coin-flips"]

@@ -115,6 +115,7 @@ def test_the_hub_is_asked_for_the_sets_own_file(tmp_path, monkeypatch):
     ("name", "kind"),
     [("fashion-logreg", FASHION_MNIST), ("mnist-mlp", MNIST), ("cifar10-cnn", CIFAR_10)],
 )
+@pytest.mark.slow
 def test_each_image_workload_runs_and_says_that_it_is_reduced(tmp_path, capsys, name, kind):
     write(tmp_path, kind)
     small = ["--optimizers=adam,sgd", "--trials=1", "--seeds=2", "--steps=2"]

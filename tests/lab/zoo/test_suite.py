@@ -11,6 +11,7 @@ from headway.lab.zoo.datasets import Source
 
 @pytest.mark.usefixtures("quick_reports")
 @pytest.mark.parametrize("name", suite.WORKLOADS)
+@pytest.mark.slow
 def test_both_muons_train_every_workload(name, tmp_path):
     workload = suite.WORKLOADS[name](Source(generated=True))
     options = {"trials": 1, "seeds": 2, "steps": 3, "evaluations": 1, "progress": False}

@@ -116,9 +116,11 @@ def _to_float(value: Any) -> float:
 
 
 FLAG = Choice((False, True))
+"""True or False, which the rule may branch on."""
 SCOPE = Choice(("tensor", "global"))
 POSITIVE = Number("(0, inf)")
 NON_NEGATIVE = Number("[0, inf)")
 FRACTION = Number("[0, 1]")
 SMOOTHING = Number("[0, 1)")
 WEIGHT_DECAY = Number("[0, inf)", skip_zero=True)
+"""A number from zero up, which reaches the rule as None when it is zero."""
