@@ -84,7 +84,7 @@ class StepInBackward:
             self._check_optimizer()
             self._settings = list(map(optimizer.rule.read, groups))
         run_eagerly(
-            partial(step_one, optimizer._config(), groups, optimizer.state, index, at), groups
+            partial(step_one, optimizer._config(), groups, optimizer.state, index, at), optimizer
         )
         optimizer.stepped_early.add(param)
         param.grad = _SpentGradient.like(param.grad)

@@ -176,7 +176,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        run_eagerly(self._update, self.param_groups)
+        run_eagerly(self._update, self)
         return loss
 
     def add_param_group(self, param_group: Group) -> None:

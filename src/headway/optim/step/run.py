@@ -59,13 +59,16 @@ def step_one(config: Config, groups: Sequence[Group], state: State, index: int, 
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def run_eagerly(update: Callable[[], None], groups: Sequence[Group]) -> None:
-    """Outside the compiler and autograd, with a name for any parameter that is refused."""
+def run_eagerly(update: Callable[[], None], optimizer: torch.optim.Optimizer) -> None:
+    """Outside the compiler and autograd, with a name for any parameter that is refused.
+
+    It is not given the groups themselves, since the compiler would then guard on their settings.
+    """
     try:
         with torch.set_grad_enabled(False):
             call_fork_safely(update)
     except MisfitError as misfit:
-        raise RuntimeError(f"{name_of(misfit.param, groups)} {misfit}") from None
+        raise RuntimeError(f"{name_of(misfit.param, optimizer.param_groups)} {misfit}") from None
 
 
 def _adopt(state: State, gathered: Gathered, step: Validated) -> None:
