@@ -1,7 +1,6 @@
 """`compare`: plans a study, does the runs that its folder lacks, and reports."""
 
 import hashlib
-import io
 import os
 import re
 import sys
@@ -11,25 +10,24 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, get_args
 
 import msgspec
 import torch
-from tqdm import tqdm
 
-from headway.lab.define.contenders import Contender
-from headway.lab.define.space import Range, Trial, knobs
+from headway.lab.define.contenders import Contender, without_addresses
+from headway.lab.define.space import Range, knobs, middle
 from headway.lab.define.workload import Workload
 from headway.lab.errors import LabError, check_count, check_ray, look_up
 from headway.lab.results.comparison import Comparison, load
-from headway.lab.study import protocol
+from headway.lab.study import designs, growth
 from headway.lab.study import workers as pools
-from headway.lab.study.plan import Entry, Plan
-from headway.lab.study.search import SEARCHES
+from headway.lab.study.execution import complete
+from headway.lab.study.plan import DEFAULT_SEEDS, DEFAULT_TRIALS, Entry, Plan, Search
 from headway.lab.study.store import Store
 from headway.lab.train.loop import Setup
 from headway.lab.train.preflight import preflight
-from headway.lab.train.records import Run, RunSpec, without_addresses
+from headway.lab.train.records import RunSpec
 from headway.lab.zoo import workloads
 
 MAX_RUNS = 100_000
@@ -39,10 +37,12 @@ def compare(
     workload: Workload | str,
     optimizers: Sequence[str | Contender] | str = ("adam", "sgd", "adamt", "acutum"),
     *,
-    trials: int = 16,
-    seeds: int = 8,
+    trials: int = DEFAULT_TRIALS,
+    seeds: int = DEFAULT_SEEDS,
     steps: int | None = None,
-    search: Literal["quasi-random", "grid"] = "quasi-random",
+    search: Search = "adaptive",
+    margin: float | None = None,
+    stop_early: bool = True,
     budgets: Sequence[float] = (),
     evaluations: int = 20,
     seed: int = 0,
@@ -56,18 +56,23 @@ def compare(
 ) -> Comparison:
     """Tune each optimizer equally, rerun the winners on fresh paired seeds, and judge them.
 
-    The same call resumes a study that was stopped, and just reopens one that has finished.
+    The same call resumes a study that was stopped, and just reopens one that has finished. With
+    more trials, seeds, optimizers or budgets, it does only the runs that are missing.
 
     Args:
         workload: A `Workload`, or the name of a built-in one.
         optimizers: Names or `Contender`s. The first is the baseline.
-        trials: The settings tried for each optimizer.
-        seeds: The fresh seeds that each winner is rerun on.
+        trials: The most settings that are tried for each optimizer.
+        seeds: The most fresh seeds that each optimizer is then run on.
         steps: The length of a run; by default, the workload's.
-        search: How trials are spread over each search space.
+        search: "adaptive" chooses each trial from the results so far. "quasi-random" and "grid" fix
+            them all beforehand, and so leave wider intervals.
+        margin: The difference in the objective that is too small to matter. By default, 1% of the
+            baseline's result, or of what training gained if that is less.
+        stop_early: Stop trials that are hopeless, and optimizers whose outcome is already clear.
         budgets: Fractions of `steps` at which the winners are rerun as well, each with its whole
             schedule, to find out fairly how soon they reach the baseline's result.
-        evaluations: The points on each curve.
+        evaluations: The points on each curve. An adaptive search's trials have four.
         seed: Decides the search and, by counting up from it, every run's seed.
         device: By default, a CUDA GPU if there is one.
         bfloat16: Run the model under bfloat16 autocast.
@@ -94,48 +99,53 @@ def compare(
         raise LabError("give workers or ray, not both: Ray uses all that its cluster has")
     if ray:
         check_ray()
-    draw = look_up("search", search, SEARCHES)
+    if margin is not None and not (type(margin) in (int, float) and 0 <= margin < float("inf")):
+        raise LabError(f"margin must be a number from zero up, got {margin!r}")
+    look_up("search", search, dict.fromkeys(get_args(Search.__value__)))
     target = choose_device(device, must_be_here=not ray)
     here = torch.device("cpu") if ray else target
 
-    fingerprint, copies_batches, contenders = preflight(workload, optimizers, here)
-    found = {each.name: each for each in contenders}
-    if (total := len(found) * (trials + seeds * (1 + len(budgets)))) > MAX_RUNS:
+    fingerprint, copies_batches, contenders, first_steps = preflight(workload, optimizers, here)
+    if (total := len(contenders) * (trials + seeds * (1 + len(budgets)))) > MAX_RUNS:
         raise LabError(f"a study can have {MAX_RUNS:,} runs, and this one would have {total:,}")
-    drawn = {name: draw(knobs(entry.space), trials, seed) for name, entry in found.items()}
+    entries = [_entry(each, workload, first_steps[each.name]) for each in contenders]
+    for entry in entries if search == "grid" else ():
+        designs.check_grid(entry.knobs, trials)
     plan_with = partial(
         Plan,
         workload=workload.name,
-        optimizers=list(found),
+        entries=entries,
         trials=trials,
+        seeds=seeds,
         search=search,
         steps=steps,
         budgets=sorted({max(1, round(budget * steps)) for budget in budgets} - {steps}),
         evaluations=evaluations,
-        tuning_seed=seed,
-        final_seeds=list(range(seed + 1, seed + 1 + seeds)),
+        seed=seed,
         objective=workload.objective,
         judged_on="validation" if workload.test is None else "test",
         device=target.type,
         bfloat16=bfloat16,
         schedule=[round(float(workload.multiplier((i + 0.5) / 20)), 9) for i in range(20)],
         fingerprint=fingerprint,
-        entries=[_entry(contender, drawn[name], workload) for name, contender in found.items()],
+        margin=margin,
+        stop_early=stop_early,
     )
 
     # A resumed study keeps its threads, so the folder is found without regard to them.
     store = Store(out or _default_folder(plan_with(threads=0)))
-    saved = store.read_plan()
+    saved = store.read()
     share = 1 if ray else max(1, min(pools.cores() // workers, torch.get_num_threads()))
-    plan = plan_with(threads=threads or (saved.threads if saved else share))
-    snapshots = partial(store.snapshot_path, plan)
-    setup = Setup(
-        workload, found, drawn, evaluations, bfloat16, plan.threads, snapshots, copies_batches
-    )
+    plan = plan_with(threads=threads or (saved.plan.threads if saved else share))
+    if saved and saved.has_concluded(plan) and store.has_all(saved):
+        return load(store.folder)
+
+    by_name = {each.name: each for each in contenders}
+    setup = Setup(workload, by_name, bfloat16, plan.threads, store.snapshot_path, copies_batches)
     worker = pools.Worker(setup, here)
-    if not saved:  # meet a broken contender now, and leave no folder that refuses its repair
-        for spec in protocol.tuning_specs(plan)[: len(found)]:
-            worker.warm_up(spec)
+    for each in contenders:  # meet a broken one now, and leave no folder that refuses its repair
+        if not saved or each.name not in saved.plan.optimizers:
+            worker.warm_up(RunSpec("tuning", each.name, middle(each.space), seed, steps, 1))
 
     runner: AbstractContextManager[pools.Runner] = nullcontext(worker.run_all)
     devices = pools.devices_for(workers, target, plan.threads)
@@ -144,50 +154,17 @@ def compare(
     elif len(devices) > 1:
         runner = pools.local_processes(setup, devices)
     if progress and len(devices) < workers:
-        print(
-            f"Using {len(devices)} of {workers} workers: there is no room for more.",
-            file=sys.stderr,
-        )
+        print(f"There is room for only {len(devices)} of {workers} workers.", file=sys.stderr)
     with store.locked():
-        store.claim(plan)
+        claimed = store.claim(plan)
         if progress and saved:
             print(f"Reusing the runs that are already in {store.folder}.", file=sys.stderr)
         with runner as run_all:
-            _complete(plan, store, run_all, progress)
+            conclusion = complete(plan, store, claimed.conclusion, run_all, setup, progress)
+        store.conclude(claimed, conclusion)
         comparison = load(store.folder)
         comparison.save()
     return comparison
-
-
-def _complete(plan: Plan, store: Store, run_all: pools.Runner, progress: bool) -> None:
-    final_steps = len(plan.final_seeds) * (plan.steps + sum(plan.budgets))
-    total = len(plan.optimizers) * (plan.trials * plan.steps + final_steps)
-    bar = tqdm(
-        total=total,
-        unit="step",
-        file=sys.stderr if progress else io.StringIO(),
-        mininterval=0.2 if sys.stderr.isatty() else 5,
-        bar_format="{desc} {percentage:3.0f}% |{bar}| {elapsed} gone, {remaining} left",
-        smoothing=0,
-    )
-
-    def phase(label: str, specs: list[RunSpec]) -> list[Run]:
-        runs = {spec: run for spec in specs if (run := store.read_run(plan, spec))}
-        bar.initial += (resumed := sum(spec.steps for spec in runs))  # not part of the rate
-        bar.n += resumed
-        counted = bar.n
-        bar.set_description_str(f"{label} {len(runs)}/{len(specs)}", refresh=False)
-        for run in run_all([spec for spec in specs if spec not in runs], bar.update):
-            store.write_run(plan, run)
-            runs[run.spec] = run
-            counted += run.spec.steps
-            bar.set_description_str(f"{label} {len(runs)}/{len(specs)}", refresh=False)
-            bar.update(counted - bar.n)
-        return list(runs.values())
-
-    with bar:
-        tuning = phase("Tuning", protocol.tuning_specs(plan))
-        phase("Fresh seeds", protocol.final_specs(plan, tuning))
 
 
 def choose_device(name: str | torch.device | None, must_be_here: bool) -> torch.device:
@@ -204,31 +181,29 @@ def choose_device(name: str | torch.device | None, must_be_here: bool) -> torch.
     return device
 
 
-def _entry(contender: Contender, trials: list[Trial], workload: Workload) -> Entry:
+def _entry(contender: Contender, workload: Workload, fingerprint: dict[str, Any]) -> Entry:
     def written(value: Any) -> Any:
         is_plain = value is None or type(value) in (bool, int, float, str)
         return value if is_plain else without_addresses(repr(value))
 
-    tuned = knobs(contender.space)
-    params = "workload.groups(model)" if workload.groups else None
-    return Entry(
-        name=contender.name,
-        scales={
-            name: knob.scale if isinstance(knob, Range) else "choice"
-            for name, knob in tuned.items()
-        },
-        trials=[{name: written(value) for name, value in trial.items()} for trial in trials],
-        sources=[without_addresses(contender.source(trial, params)) for trial in trials],
-    )
+    tuned = {
+        name: knob if isinstance(knob, Range) else list(map(written, knob))
+        for name, knob in knobs(contender.space).items()
+    }
+    source = contender.line_for(workload, middle(contender.space))
+    return Entry(contender.name, tuned, source, fingerprint)
 
 
 def _default_folder(plan: Plan) -> Path:
-    """Named for what is exact in the plan, and numbered if only its measurements differ."""
-    exact = {
-        name: value for name, value in plan.fingerprint.items() if not isinstance(value, float)
-    }
-    digest = hashlib.sha256(msgspec.json.encode(replace(plan, fingerprint=exact))).hexdigest()
-    words = re.findall(r"\w+", plan.workload[:40])
-    name = "-".join([*words, digest[:8]])
-    folders = (Path("studies", f"{name}-{n}" if n > 1 else name) for n in count(1))
-    return next(folder for folder in folders if Store(folder).has_room_for(plan))
+    """Named for what is exact in the plan and cannot grow, and numbered if that is taken."""
+    exact = {name: x for name, x in plan.fingerprint.items() if not isinstance(x, float)}
+    fixed = {name: x for name, x in vars(plan).items() if name not in growth.GROWABLE}
+    facts = msgspec.json.encode([fixed | {"fingerprint": exact}, plan.optimizers[0]])
+    name = "-".join(
+        [*re.findall(r"\w+", plan.workload[:40]), hashlib.sha256(facts).hexdigest()[:8]]
+    )
+    for folder in (Path("studies", f"{name}-{n}" if n > 1 else name) for n in count(1)):
+        saved = Store(folder).read()
+        if not saved or not saved.obstacle_to(replace(plan, threads=saved.plan.threads)):
+            break
+    return folder

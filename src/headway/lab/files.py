@@ -1,10 +1,14 @@
-"""Writes a file so that it appears whole or not at all."""
+"""Writes a file so that it appears whole or not at all, and reads one that may be damaged."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+import msgspec
+
+from headway.lab.errors import LabError
 
 
 @contextmanager
@@ -20,3 +24,10 @@ def writing_whole(path: Path) -> Iterator[BinaryIO]:
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def read_json[T](path: Path, kind: type[T], remedy: str) -> T:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except msgspec.DecodeError as error:
+        raise LabError(f"{path} is damaged ({error}); {remedy}") from None

@@ -36,8 +36,7 @@ def test_the_main_job(tmp_path, capsys):
             [
                 "compare",
                 "digits",
-                "--trials=4",
-                "--search=grid",
+                "--trials=18",
                 "--seeds=2",
                 "--budgets=0.5",
                 "--out",
@@ -56,7 +55,7 @@ def test_the_main_job(tmp_path, capsys):
     ]
     assert all(standing["metrics"]["accuracy"] > 0.93 for standing in results["standings"])
     assert results["environments"][0]["torch"] == torch.__version__
-    assert (results["settings"]["final_seeds"], len(results["runs"])) == ([1, 2], 4 * (4 + 2 * 2))
+    assert (results["settings"]["final_seeds"], len(results["runs"])) == ([1, 2], 4 * (18 + 2 * 2))
     assert results["verdict"] in " ".join(printed.out.split())
     assert all(standing["source"] in printed.out for standing in results["standings"])
     assert "left" in printed.err
@@ -66,9 +65,9 @@ def test_the_main_job(tmp_path, capsys):
     charts = {attributes["alt"] for tag, attributes in page.tags if tag == "img"}
     assert charts >= {
         "test loss against step",
-        "lead in train loss against step",
+        "train loss minus adam's against step",
         "validation loss against lr",
-        "expected best validation loss against trials",
+        "best validation loss so far against trials",
         "final test loss against steps in the run",
     }
     links = [

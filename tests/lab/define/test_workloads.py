@@ -161,7 +161,7 @@ def test_parts_that_were_put_in_eval_mode_stay_in_it(study):
         assert not any(module.training for part in model for module in part.modules())
         return toy.workload.loss(model, batch)
 
-    assert study(model=model, loss=loss).verdict.startswith("No clear difference")
+    assert study(model=model, loss=loss).standings["b"].outcome == "equivalent"
 
 
 def test_lazy_modules_have_their_shapes_when_groups_are_made(study):
@@ -300,7 +300,7 @@ def test_optimizers_that_a_study_cannot_run_are_named(study):
 
 def test_a_tensor_setting_can_be_pasted():
     lr = torch.tensor(0.0123456)
-    line = Contender("a", partial(torch.optim.Adam, lr=lr), {"eps": [1.0]}).source({"eps": 1.0})
+    line = Contender("a", partial(torch.optim.Adam, lr=lr), {"eps": [1.0]}).source({"eps": 0})
     assert eval(line, {"torch": torch, "model": nn.Linear(1, 1)}).defaults["lr"] == lr
 
 

@@ -5,13 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from simulation import plan_for, study
+from made_up import plan_for, study
 
 from headway.lab.cli import parser
 from headway.lab.papers import regret
 from headway.lab.papers.claims import Lower
 from headway.lab.papers.running import EXPERIMENTS, Replication
-from headway.lab.results.analysis import Analysis
 from headway.lab.train.randomness import seed_everything
 from headway.lab.zoo import images
 from headway.lab.zoo.datasets import Source
@@ -150,9 +149,9 @@ def test_a_claims_verdict(gain, by, verdict):
         is_ours = spec.contender == "ours"
         return [9.0, 5.0, 5.0 + is_ours * (0.01 * (-1) ** spec.seed - gain)]
 
-    plan = plan_for(["rival", "ours"], 1, 4)
+    plan = plan_for(["rival", "ours"], seeds=4)
     analysis, claim = (
-        Analysis(plan, study(plan, curve_of)),
+        study(plan, curve_of),
         Lower("", "ours", ("rival",), "train/loss", by=by),
     )
     assert [finding.verdict for finding in claim("", analysis, None)] == [verdict]

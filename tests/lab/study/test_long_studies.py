@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -19,17 +20,17 @@ from headway.lab.train import snapshots
 pytestmark = pytest.mark.usefixtures("quick_reports")
 OPTIONS = [
     "--optimizers=adam,acutum",
-    "--trials=4",
+    "--trials=24",
     "--seeds=3",
     "--evaluations=2",
     "--threads=1",
-    "--steps=300",
+    "--steps=40",
 ]
 
 
 @pytest.fixture
 def unbroken(tmp_path):
-    compare(tmp_path / "unbroken", "adam,acutum", trials=4, seeds=3, steps=300)
+    compare(tmp_path / "unbroken", "adam,acutum", trials=24, seeds=3, steps=40)
     return curves_in(tmp_path / "unbroken")
 
 
@@ -150,16 +151,16 @@ def test_a_long_run_resumes_from_its_middle(tmp_path, monkeypatch):
     def study(name):
         calls.clear()
         changes = {"loss": loss, "schedule": "linear"}
-        compare(tmp_path / name, "adamt,sgd", changes, steps=42, evaluations=6)
+        compare(tmp_path / name, "adamt,sgd", changes, steps=42, evaluations=1)
         return sum(calls)
 
     monkeypatch.setattr(snapshots, "INTERVAL", 0)
     whole = study("unbroken")
-    budget[0] = 2 + 2 + 30  # the preflight, the warm-up, and into the first run's fifth stretch
+    budget[0] = 2 + 2 + 30  # the preflight, the warm-up, and into the first run's third quarter
     with pytest.raises(KeyboardInterrupt):
         study("broken")
     budget[0] = float("inf")
-    assert study("broken") == whole - 28
+    assert study("broken") == whole - 21
     assert curves_in(tmp_path / "broken") == curves_in(tmp_path / "unbroken")
     assert not list(tmp_path.glob("*/in-flight/*"))
 
@@ -171,9 +172,46 @@ def test_a_finished_study_runs_nothing_and_opens_without_its_workload(tmp_path):
     assert files_in(tmp_path) == before
 
 
+@pytest.mark.parametrize(
+    "more",
+    [{"trials": 26}, {"seeds": 7}, {"optimizers": "adam,nadam,sgd"}, {"budgets": [0.5]}],
+    ids=lambda more: next(iter(more)),
+)
+def test_a_study_grows_by_its_missing_runs_alone(tmp_path, more):
+    sizes = {"trials": 17, "seeds": 3, "steps": 6}
+    compare(tmp_path / "grown", **sizes)
+    kept = files_in(tmp_path / "grown" / "runs")
+    grown, fresh = (compare(tmp_path / name, **sizes | more) for name in ("grown", "fresh"))
+    assert kept.items() < files_in(tmp_path / "grown" / "runs").items()
+    assert [(x.spec, x.curves) for x in grown.runs] == [(x.spec, x.curves) for x in fresh.runs]
+    widths = [
+        x.standings["sgd"].interval[1] - x.standings["sgd"].difference for x in (grown, fresh)
+    ]
+    assert widths[0] > widths[1] if {"trials", "seeds"} & set(more) else widths[0] == widths[1]
+
+
+def test_a_study_that_is_stopped_while_it_grows_keeps_its_verdict(tmp_path, monkeypatch):
+    first = compare(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Store, "conclude", Mock(side_effect=KeyboardInterrupt))
+        compare(tmp_path, trials=3)
+    assert lab.load(tmp_path).standings == compare(tmp_path).standings == first.standings
+
+
+def test_another_margin_judges_the_same_runs_again(tmp_path):
+    pair = [
+        lab.Contender(name, torch.optim.SGD, {"lr": lr}) for name, lr in [("a", 0.1), ("b", 0.2)]
+    ]
+    assert compare(tmp_path, pair).standings["b"].outcome != "equivalent"
+    kept = files_in(tmp_path / "runs")
+    assert compare(tmp_path, pair, margin=10).standings["b"].outcome == "equivalent"
+    assert files_in(tmp_path / "runs") == kept
+
+
 def test_studies_with_no_folder_named_keep_apart():
     folders = [compare(None, steps=steps).folder for steps in (3, 4, 3)]
     assert folders[0] == folders[2] != folders[1]
+    assert compare(None, steps=3, seeds=3).folder == folders[0] != compare(None, steps=3).folder
 
 
 @pytest.mark.parametrize(
@@ -186,6 +224,8 @@ def test_studies_with_no_folder_named_keep_apart():
             r'optimizers was \["adam", "sgd"\] and is now \["adam", "nadam"\]',
         ),
         ({"optimizers": ["adam", lab.Contender("sgd", torch.optim.SGD, {"lr": [1.0]})]}, "sgd's"),
+        ({"optimizers": ["sgd", "adam"]}, "optimizers was"),
+        ({"trials": 1}, "trials was 2 and is now 1"),
         ({"workload": {"schedule": "cosine"}}, "schedule was"),
         ({"workload": {"model": lambda: torch.nn.Linear(6, 3)}}, "the workload's model was"),
         (
@@ -215,9 +255,9 @@ def test_other_settings_are_refused_by_name(tmp_path, options, message):
             lambda text: json.dumps(json.loads(text) | {"format": 99}),
             "study format 99",
         ),
-        ("runs/tuning-0-trial1*", lambda text: "", "is damaged.*delete it to redo"),
+        ("runs/tuning-adam-*-trial1*", lambda text: "", "is damaged.*delete it to redo"),
         (
-            "runs/tuning-0-trial1*",
+            "runs/tuning-adam-*-trial1*",
             lambda text: text.replace('"seed":0', '"seed":5'),
             "not the run that belongs",
         ),

@@ -57,7 +57,7 @@ def test_seeds_are_fresh_and_paired(tmp_path):
     )
     assert result.standings["a"].scores == result.standings["b"].scores
     assert len({run.curves["validation/loss"][-1] for run in result.runs}) == 1 + 3
-    assert result.verdict == "No clear difference from a in validation loss for b."
+    assert result.standings["b"].outcome == "equivalent"
 
 
 def test_looking_more_often_does_not_change_training(tmp_path):
@@ -133,14 +133,25 @@ def test_an_edit_to_an_optimizer_starts_a_new_study(tmp_path):
     assert [studies[0].folder == study.folder for study in studies] == [True, False, False, True]
     assert len({study.standings["mine"].mean for study in studies}) == 3
     assert studies[0].standings["mine"].source == "mine.factory(model.parameters(), lr=0.1)"
-    with pytest.raises(LabError, match=r"another study: .*movement under mine was"):
+    with pytest.raises(LabError, match=r"another study: .*mine's first movement was"):
         run(studies[0].folder, momentum=0.1)
 
 
 def test_a_diverged_run_stops_early_and_loses(tmp_path):
     result = compare(tmp_path, [sgd("calm", [0.3]), sgd("wild", [1e12])], steps=200, seeds=6)
-    assert [run.diverged_at for run in finals(result, "wild")] == [25] * 6
+    assert [run.diverged_at for run in finals(result, "wild")] == [25] * 5
     assert result.standings["wild"].outcome == "worse"
+
+
+def test_a_hopeless_trial_is_stopped_unless_that_is_turned_off(tmp_path):
+    pair = [sgd("a", lab.Range(1e-5, 0.1, default=0.1)), sgd("b", [0.1])]
+    early, whole = (
+        compare(tmp_path / str(x), pair, trials=4, steps=40, stop_early=x) for x in (True, False)
+    )
+    stopped = [run for run in early.runs if run.was_stopped]
+    assert stopped
+    assert not any(run.was_stopped for run in whole.runs)
+    assert early.standings["a"].settings == whole.standings["a"].settings
 
 
 def test_shorter_reruns_each_have_the_whole_schedule(tmp_path):
@@ -188,6 +199,8 @@ SPENT = iter([(toy.inputs, toy.targets)])
         ({"optimizers": ["adam", "adam"]}, "each named once"),
         ({"seeds": 1}, "seeds must be a whole number from 2"),
         ({"trials": 10**6}, "trials must be"),
+        ({"margin": -1}, "margin must be"),
+        ({"search": "random"}, "did you mean 'quasi-random'"),
         ({"budgets": [2]}, "fractions between 0 and 1"),
         ({"device": "gpu"}, "'gpu' is not a device"),
         ({"device": "cuda:99"}, "no device cuda:99"),

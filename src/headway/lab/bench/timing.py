@@ -1,16 +1,22 @@
 """The one timer of every benchmark."""
 
+import gc
 from collections.abc import Callable, Mapping
 from statistics import median
 from time import perf_counter
-from timeit import timeit
 
 type Action = Callable[[], object]
 
 
 def seconds(action: Action) -> float:
     """For one call, with the garbage collector held off."""
-    return timeit(action, number=1)
+    gc.disable()
+    try:
+        start = perf_counter()
+        action()
+        return perf_counter() - start
+    finally:
+        gc.enable()
 
 
 def race[Label](

@@ -142,5 +142,5 @@ def _show_files(folder: Path) -> None:
 def _console() -> Console:
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = 120
+        console.width = 130
     return console

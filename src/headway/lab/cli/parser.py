@@ -63,10 +63,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="A,B",
         help="names or FILE.py:NAME, the baseline first (default: adam,sgd,adamt,acutum)",
     )
-    add("--trials", type=int, metavar="N", help="settings tried for each optimizer (default: 16)")
-    add("--seeds", type=int, metavar="K", help="fresh seeds for each winner (default: 8)")
+    add("--trials", type=int, metavar="N", help="the most settings tried for each (default: 45)")
+    add("--seeds", type=int, metavar="K", help="the most fresh seeds for each (default: 15)")
     add("--steps", type=int, metavar="T", help="the length of a run (default: the workload's)")
-    add("--search", choices=["quasi-random", "grid"], help="(default: quasi-random)")
+    add("--search", choices=["adaptive", "quasi-random", "grid"], help="(default: adaptive)")
+    add("--margin", type=float, metavar="X", help="a difference too small to matter (default: 1%%)")
+    add("--no-stop-early", dest="stop_early", action="store_false", help="finish clear cases too")
     add(
         "--budgets", type=_fractions, metavar="0.5,0.75", help="also rerun winners at these lengths"
     )

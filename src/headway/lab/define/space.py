@@ -20,13 +20,17 @@ MAX_KNOBS = 16
 class Range:
     """From `low` to `high`, spread evenly in x ("linear"), log x, or log(1 − x) ("momentum").
 
-    A grid with too few trials to vary this knob holds it at `default`, or else in the middle.
+    Args:
+        default: Where a search starts, and where a small grid stays. By default, the middle.
+        limits: How far a search may go beyond `low` and `high` when its best value lies at one of
+            them. By default, not at all.
     """
 
     low: float
     high: float
     scale: Literal["linear", "log", "momentum"] = "log"
     default: float | None = None
+    limits: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         look_up("scale", self.scale, SCALES)
@@ -36,28 +40,42 @@ class Range:
             raise LabError(
                 f"a {self.scale} range needs {floor} < low < high < {ceiling}, got {self}"
             )
+        if not floor < self.bounds[0] <= self.low < self.high <= self.bounds[1] < ceiling:
+            raise LabError(f"limits must enclose their range and suit its scale, got {self}")
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.limits or (self.low, self.high)
 
     @property
     def start(self) -> float:
         return self.at(0.5) if self.default is None else self.default
 
+    @property
+    def width(self) -> float:
+        """In the units of its scale."""
+        forward = SCALES[self.scale][0]
+        return forward(self.high) - forward(self.low)
+
+    def share_of(self, value: float) -> float:
+        """How far along a value lies, once it is brought within the bounds."""
+        forward, (floor, ceiling) = SCALES[self.scale][0], self.bounds
+        return (forward(min(max(value, floor), ceiling)) - forward(self.low)) / self.width
+
     def at(self, share: float) -> float:
         """The value `share` of the way along, rounded before use so that it pastes exactly."""
-        forward, back = SCALES[self.scale]
-        start, end = forward(self.low), forward(self.high)
-        exact = back(start + share * (end - start))
+        (forward, back), (floor, ceiling) = SCALES[self.scale], self.bounds
+        exact = min(max(back(forward(self.low) + share * self.width), floor), ceiling)
         rounded = (float(f"{exact:.{digits}g}") for digits in range(1, 18))
         for value in rounded:
-            if (
-                self.low <= value <= self.high
-                and abs(forward(value) - forward(exact)) <= (end - start) / 500
-            ):
+            is_inside = floor <= value <= ceiling
+            if is_inside and abs(forward(value) - forward(exact)) <= min(self.width, 10) / 500:
                 return value
-        return min(max(exact, self.low), self.high)
+        return exact
 
 
 type Knob = Range | list[Any]
-type Trial = dict[str, Any]  # a value for each knob
+type Point = dict[str, float]  # for each knob: a range's value, or the index of a list's
 type Space = Mapping[str, Any]
 
 
@@ -66,13 +84,21 @@ def knobs(space: Space) -> dict[str, Knob]:
     return {name: value for name, value in _leaves(space) if isinstance(value, Range | list)}
 
 
-def middle(space: Space) -> Trial:
-    """Each range's default, or else its middle, and each list's first choice."""
-    return {name: x.start if isinstance(x, Range) else x[0] for name, x in knobs(space).items()}
+def middle(space: Space) -> Point:
+    """Where each range starts, and each list's first choice."""
+    return {name: x.start if isinstance(x, Range) else 0 for name, x in knobs(space).items()}
 
 
-def fill(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The keyword arguments that `space` stands for, given a value for each knob."""
+def values_at(tuned: Mapping[str, Knob], point: Point) -> dict[str, Any]:
+    return {
+        name: knob[int(point[name])] if isinstance(knob, list) else point[name]
+        for name, knob in tuned.items()
+    }
+
+
+def fill(space: Space, point: Point) -> dict[str, Any]:
+    """The keyword arguments that `space` stands for at a point."""
+    values = values_at(knobs(space), point)
     return {
         name: tuple(values.get(f"{name}[{index}]", part) for index, part in enumerate(entry))
         if isinstance(entry, tuple)

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import headway
-from headway.lab.define.contenders import BUILT_IN, Contender
+from headway.lab.define.contenders import Contender
+from headway.lab.define.presets import BUILT_IN
 from headway.lab.define.space import Range
 from headway.lab.define.workload import Workload, error_rate
 from headway.lab.papers import regret

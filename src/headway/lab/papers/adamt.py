@@ -13,7 +13,7 @@ from headway.lab.define.space import Range
 from headway.lab.define.workload import Workload
 from headway.lab.papers import regret
 from headway.lab.papers.claims import Lower
-from headway.lab.papers.design import SMOKE, Budget, Experiment, curve, lead
+from headway.lab.papers.design import SMOKE, Budget, Experiment, curve, difference
 from headway.lab.zoo import generative, models
 from headway.lab.zoo.datasets import CIFAR_10, FASHION_MNIST, SVHN, ImageSet, Source
 from headway.lab.zoo.images import image_workload
@@ -41,7 +41,7 @@ def _experiment(
     parts: Mapping[str, Callable[[Source, Budget], Workload]],
     lr: Range,
     cpu: Budget,
-    shows_lead: bool = False,
+    shows_difference: bool = False,
     better_on_test: tuple[str, ...] | None = None,
 ) -> Experiment:
     """The paper tunes lr and φ, at constant lr and default betas. It names no number of epochs."""
@@ -66,7 +66,9 @@ def _experiment(
             paper("Lower test loss", key="test/loss", parts=better_on_test),
             ours("Not the paper's: lower training loss with our defaults", key="train/loss"),
         ],
-        panels=[(lead if shows_lead else curve)(key) for key in ("train/loss", "test/loss")],
+        panels=[
+            (difference if shows_difference else curve)(key) for key in ("train/loss", "test/loss")
+        ],
     )
 
 
@@ -88,7 +90,7 @@ EXPERIMENTS = {
         {"logreg": partial(_classify, FASHION_MNIST, partial(models.mlp, 784, 10))},
         Range(1e-4, 1e-2),
         Budget(20, trials=16, seeds=8),
-        shows_lead=True,
+        shows_difference=True,
     ),
     "adamt-mlp": _experiment(
         "§4.2: a 1400-1400 network on grey SVHN, with and without dropout",
@@ -108,7 +110,7 @@ EXPERIMENTS = {
         {"vae": lambda source, budget: generative.vae(source, budget.length, budget.images)},
         Range(3e-4, 1e-2),
         Budget(4, trials=8, seeds=5, evaluations=10),
-        shows_lead=True,
+        shows_difference=True,
     ),
     "adamt-regret": Experiment(
         "Theorem 3.1: regret with steps of η/√t",

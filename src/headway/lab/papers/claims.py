@@ -27,15 +27,14 @@ class Lower:
             return []
         findings = []
         for rival in self.rivals:
-            mean, margin = analysis.contrast(
-                self.contender, rival, self.key, self.at, len(self.rivals)
-            )
+            risk = analysis.conclusion.judgements[self.contender].risk / len(self.rivals)
+            mean, low, high, *_ = analysis.contrast(self.contender, rival, self.key, risk, self.at)
             verdict: Verdict = "unclear at this scale"
-            if mean + margin < -self.by:
+            if high < -self.by:
                 verdict = "holds"
-            elif mean - margin > -self.by:
+            elif low > -self.by:
                 verdict = "does not hold"
-            interval = f"{mean - margin:+.2g} to {mean + margin:+.2g}"
+            interval = f"{low:+.2g} to {high:+.2g}"
             measured = f"{self.contender} − {rival}: {mean:+.2g} ({interval})"
             findings.append(Finding(self.text, part, measured, verdict))
         return findings

@@ -56,5 +56,5 @@ def curve(key: str) -> Panel:
     return lambda axes, analysis, _: plots.curves(axes, analysis, key)
 
 
-def lead(key: str) -> Panel:
+def difference(key: str) -> Panel:
     return lambda axes, analysis, _: plots.differences(axes, analysis, key)

@@ -128,7 +128,7 @@ class Theorem:
         findings = []
         for name in self.covered:
             regret, late = regrets[name], steps >= steps[-1] / 10
-            final, margin = regret[:, -1].mean(), statistics.margin(regret[:, -1])
+            final, margin = regret[:, -1].mean(), statistics.half_width(regret[:, -1])
             measured = f"{name}: {final:,.0f} ± {margin:,.0f} against {bounds[:, -1].mean():,.0f}"
             is_under = (regret <= bounds).all()
             if name == self.covered[0]:
@@ -136,7 +136,7 @@ class Theorem:
                 findings.append(Finding("Regret is under the bound", part, measured, holds))
 
             slopes = np.polyfit(np.log(steps[late]), np.log(regret[:, late].clip(min=1e-9)).T, 1)[0]
-            mean, margin = slopes.mean(), statistics.margin(slopes)
+            mean, margin = slopes.mean(), statistics.half_width(slopes)
             verdict: Verdict = "unclear at this scale"
             # A steep stretch refutes nothing while the point is still on its way to the optimum.
             losses = np.array([run.curves["validation/loss"] for run in analysis.finals(name)])

@@ -16,15 +16,14 @@ from matplotlib.lines import Line2D
 
 from headway.lab.comparing import compare
 from headway.lab.define.contenders import Contender
-from headway.lab.define.space import knobs
+from headway.lab.define.space import middle
 from headway.lab.define.workload import Workload
 from headway.lab.errors import LabError, look_up
 from headway.lab.papers import acutum, adamt
 from headway.lab.papers.design import Finding
-from headway.lab.results import plots, report, summary
+from headway.lab.results import plots, report, summary, verdict
 from headway.lab.results.analysis import Analysis
 from headway.lab.study import workers
-from headway.lab.study.search import quasi_random
 from headway.lab.study.store import OUTPUTS, Store
 from headway.lab.train.loop import Setup
 from headway.lab.train.records import RunSpec
@@ -52,13 +51,10 @@ class Replication:
         runs = len(experiment.contenders) * (budget.trials + budget.seeds)
         runs += len(experiment.weight_decay_from) * (self._pilot_trials + 2)
         first, seconds = experiment.contenders[0], 0.0
-        trials = {first.name: quasi_random(knobs(first.space), 1, 0)}
         for workload in self.workloads.values():
-            setup = Setup(workload, {first.name: first}, trials, 1, False, torch.get_num_threads())
-            worker, spec = (
-                workers.Worker(setup, device),
-                RunSpec("final", first.name, 0, 0, min(10, workload.steps)),
-            )
+            setup = Setup(workload, {first.name: first}, False, torch.get_num_threads())
+            spec = RunSpec("final", first.name, middle(first.space), 0, min(10, workload.steps), 1)
+            worker = workers.Worker(setup, device)
             worker.warm_up(spec)
             start = perf_counter()
             training = worker.run(spec).seconds[-1]
@@ -74,6 +70,7 @@ class Replication:
         """Each part's study goes in a folder of its own under `out`; `options` go to `compare`."""
         store, budget, analyses = Store(out), self.budget, {}
         options |= {"search": budget.search, "evaluations": budget.evaluations}
+        options["stop_early"] = False  # the claims are about more than the objective
         with store.locked():
             self._claim(store)
             for part, workload in self.workloads.items():
@@ -119,7 +116,7 @@ class Replication:
         parts = {
             part: {
                 "headline": summary.headline(x.plan),
-                "verdict": x.verdict,
+                "verdict": verdict.sentence(x),
                 "standings": x.standings,
             }
             for part, x in analyses.items()

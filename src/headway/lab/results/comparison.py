@@ -7,13 +7,11 @@ from pathlib import Path
 
 from rich.console import Console, Group
 
-from headway.lab.errors import LabError
-from headway.lab.results import report, summary
+from headway.lab.results import report, summary, verdict
 from headway.lab.results.analysis import Analysis, Standing
-from headway.lab.study import protocol
-from headway.lab.study.plan import Plan
-from headway.lab.study.store import FORMAT, Store
-from headway.lab.train.records import Run, RunSpec
+from headway.lab.study.plan import Conclusion
+from headway.lab.study.store import Store
+from headway.lab.train.records import Run
 
 
 class Comparison:
@@ -22,30 +20,37 @@ class Comparison:
     Attributes:
         verdict: One sentence.
         standings: Each optimizer's result by its name, with the baseline first.
-        best: The lowest of those that clearly beat the baseline, or else the baseline.
+        best: The one to use. It is the lowest of those that clearly beat the baseline, or else of
+            those that may beat it, or else the baseline.
+        reason: Why that one.
+        margin: The difference within which an optimizer counts as equivalent to the baseline.
         plan: The study's settings.
         runs: Every run, with its curves.
         folder: Where `report.html`, `results.json` and `curves.png` are.
     """
 
-    def __init__(self, plan: Plan, runs: list[Run], folder: Path) -> None:
-        self.plan, self.runs, self.folder = plan, runs, folder
-        self.analysis = Analysis(plan, runs)
-        self.verdict = self.analysis.verdict
+    def __init__(self, conclusion: Conclusion, runs: list[Run], folder: Path) -> None:
+        self.plan, self.runs, self.folder = conclusion.plan, runs, folder
+        self.analysis = Analysis(conclusion, runs)
+        self.verdict = verdict.sentence(self.analysis)
         self.standings: dict[str, Standing] = {x.name: x for x in self.analysis.standings}
-        self.best = self.analysis.best
+        self.best, self.reason = verdict.choice(self.analysis)
+        self.margin = self.analysis.margin
 
     def save(self) -> None:
         """Write the report, the results and the plot into the folder."""
-        store = Store(self.folder)
+        store, plan = Store(self.folder), self.plan
         results = {
-            "format": FORMAT,
+            "format": plan.format,
             "verdict": self.verdict,
             "best": self.best.name,
+            "reason": self.reason,
+            "margin": self.margin,
             "standings": list(self.standings.values()),
-            "notes": summary.notes(self.analysis),
+            "notes": verdict.notes(self.analysis),
             "environments": summary.environments(self.runs),
-            "settings": asdict(self.plan),
+            "settings": asdict(plan)
+            | {"optimizers": plan.optimizers, "final_seeds": plan.final_seeds},
             "runs": self.runs,
         }
         store.write_json("results.json", results)
@@ -56,7 +61,7 @@ class Comparison:
         return summary.for_terminal(self.analysis)
 
     def __repr__(self) -> str:
-        Console(file=(text := io.StringIO()), width=110, force_jupyter=False).print(
+        Console(file=(text := io.StringIO()), width=130, force_jupyter=False).print(
             self, crop=False
         )
         return text.getvalue().rstrip()
@@ -68,15 +73,4 @@ class Comparison:
 def load(folder: str | os.PathLike[str]) -> Comparison:
     """Open a finished study. Its workload is not needed."""
     store = Store(folder)
-    if not (plan := store.read_plan()):
-        raise LabError(f"{store.folder} holds no study")
-
-    def read(spec: RunSpec) -> Run:
-        if not (run := store.read_run(plan, spec)):
-            raise LabError(
-                f"the study in {store.folder} is unfinished; run its command again to resume"
-            )
-        return run
-
-    tuning = list(map(read, protocol.tuning_specs(plan)))
-    return Comparison(plan, [*tuning, *map(read, protocol.final_specs(plan, tuning))], store.folder)
+    return Comparison(*store.load(), store.folder)

@@ -10,9 +10,9 @@ from matplotlib.axis import Axis
 from matplotlib.colors import to_hex
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
+from headway.lab.define.space import Range, values_at
 from headway.lab.results.analysis import Analysis
 from headway.lab.study import statistics
-from headway.lab.study.protocol import best_run
 from headway.lab.study.statistics import Floats
 from headway.lab.train.records import Run
 
@@ -36,69 +36,71 @@ def curves(axes: Axes, analysis: Analysis, key: str, against_time: bool = False)
         runs = analysis.finals(name)
         steps, values = _stack(runs, key)
         seconds = np.mean([run.seconds[: len(steps)] for run in runs], axis=0)
-        shown.append(_band(axes, seconds if against_time else steps, values, colour, name))
+        samples = analysis.samples(values, name)
+        shown.append(_band(axes, seconds if against_time else steps, samples, colour, name))
     _frame_the_end(axes, shown)
     axes.set(xlabel="training seconds" if against_time else "step", ylabel=key.replace("/", " "))
 
 
 def differences(axes: Axes, analysis: Analysis, key: str) -> None:
-    """The baseline minus each contender, seed by seed: above zero, the contender is ahead."""
+    """Each contender minus the baseline, seed by seed, as in the table: below zero it is ahead."""
     (baseline, grey), *others = colours(analysis).items()
     base_steps, base = _stack(analysis.finals(baseline), key)
+    shown = [np.zeros(2)]
     for name, colour in others:
         steps, values = _stack(analysis.finals(name), key)
         count = min(len(steps), len(base_steps))
-        _band(axes, steps[:count], base[:, :count] - values[:, :count], colour, name)
+        gaps = analysis.samples(values[:, :count] - base[: len(values), :count], name, baseline)
+        shown.append(_band(axes, steps[:count], gaps, colour, name))
+    _frame_the_end(axes, shown)
     axes.axhline(0, color=grey, linewidth=1)
-    axes.set(xlabel="step", ylabel=f"lead in {key.replace('/', ' ')}")
+    axes.set(xlabel="step", ylabel=f"{key.replace('/', ' ')} minus {baseline}'s")
 
 
 def sensitivity(axes: Axes, analysis: Analysis, knob: str) -> None:
     """Each trial's score against one knob. Those off the scale sit on the top edge."""
-    palette = colours(analysis)
-    entries = [entry for entry in analysis.plan.entries if knob in entry.scales]
-    low, top = _trial_limits(analysis)
-    is_numeric = all(
-        type(trial[knob]) in (int, float) for entry in entries for trial in entry.trials
-    )
-    for entry in entries:
-        x = np.array([trial[knob] if is_numeric else str(trial[knob]) for trial in entry.trials])
-        y, colour = np.array(analysis.trial_scores(entry.name)), palette[entry.name]
-        best = np.arange(len(y)) == best_run(analysis.plan, analysis.trials(entry.name)).spec.index
+    palette, (low, top) = colours(analysis), _trial_limits(analysis)
+    entries = [entry for entry in analysis.plan.entries if knob in entry.knobs]
+    tried = {
+        entry.name: [
+            values_at(entry.knobs, run.spec.point)[knob] for run in analysis.trials(entry.name)
+        ]
+        for entry in entries
+    }
+    is_numeric = all(type(x) in (int, float) for values in tried.values() for x in values)
+    for name, values in tried.items():
+        x = np.array(values if is_numeric else list(map(str, values)))
+        y, best = np.array(analysis.trial_scores(name)), analysis.tunings[name].best
         styles: list[tuple[Any, dict[str, Any]]] = [
             (y <= top, {"s": 18, "alpha": 0.75, "linewidths": 0}),
             ((y > top) & np.isfinite(y), {"s": 16, "marker": "^"}),
             (np.isinf(y), {"s": 16, "marker": "x"}),
-            (best, {"s": 80, "facecolors": "none"}),
+            (
+                np.array([run.spec.point == best for run in analysis.trials(name)]),
+                {"s": 80, "facecolors": "none"},
+            ),
         ]
         for chosen, style in styles:
             if chosen.any():
                 axes.scatter(
-                    x[chosen], y[chosen].clip(max=top), color=colour, clip_on=False, **style
+                    x[chosen], y[chosen].clip(max=top), color=palette[name], clip_on=False, **style
                 )
-    if is_numeric and all(entry.scales[knob] == "log" for entry in entries):
+    knobs = [entry.knobs[knob] for entry in entries]
+    if all(isinstance(each, Range) and each.scale == "log" for each in knobs):
         axes.set_xscale("log")
         plain_ticks(axes.xaxis)
     axes.set(xlabel=knob, ylabel=f"validation {analysis.plan.objective}", ylim=(low, top))
 
 
-def tuning_budget(axes: Axes, analysis: Analysis) -> None:
-    """The best score to expect from fewer trials. A diverged one counts as the worst."""
-    scores = {name: np.array(analysis.trial_scores(name)) for name in analysis.plan.optimizers}
-    everything = np.concatenate(list(scores.values()))
-    untrained = analysis.trials(analysis.plan.optimizers[0])[0].curves[
-        f"validation/{analysis.plan.objective}"
-    ][0]
-    worst = everything[np.isfinite(everything)].max(initial=untrained)
+def tuning_progress(axes: Axes, analysis: Analysis) -> None:
+    """The best score so far, with the searches' trials in the order of their rounds."""
     shown = []
     for name, colour in colours(analysis).items():
-        shown.append(best := statistics.expected_best(np.minimum(scores[name], worst)))
-        axes.plot(
-            np.arange(1, len(best) + 1), best, color=colour, marker="." if len(best) < 30 else ""
-        )
+        shown.append(best := np.minimum.accumulate(np.array(analysis.trial_scores(name))))
+        axes.plot(np.arange(len(best)) + 1, best, color=colour, marker="." * (len(best) < 30))
     _frame_the_end(axes, shown)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlabel="trials", ylabel=f"expected best validation {analysis.plan.objective}")
+    axes.set(xlabel="trials", ylabel=f"best validation {analysis.plan.objective} so far")
 
 
 def run_length(axes: Axes, analysis: Analysis) -> None:
@@ -106,8 +108,8 @@ def run_length(axes: Axes, analysis: Analysis) -> None:
     lengths = [*analysis.plan.budgets, analysis.plan.steps]
     for name, colour in colours(analysis).items():
         scores = np.array([analysis.scores(name, steps) for steps in lengths]).T
-        _band(axes, np.array(lengths), scores, colour, name, marker="o")
-    axes.set(xlabel="steps in the run", ylabel=f"final {analysis.key.replace('/', ' ')}")
+        _band(axes, np.array(lengths), analysis.samples(scores, name), colour, name, marker="o")
+    axes.set(xlabel="steps in the run", ylabel=f"final {analysis.plan.key.replace('/', ' ')}")
 
 
 def plain_ticks(*log_axes: Axis) -> None:
@@ -121,8 +123,8 @@ def varied_knobs(analysis: Analysis) -> Iterator[str]:
     knobs = (
         knob
         for entry in analysis.plan.entries
-        for knob in entry.scales
-        if len({trial[knob] for trial in entry.trials}) > 1
+        for knob in entry.knobs
+        if len({run.spec.point[knob] for run in analysis.trials(entry.name)}) > 1
     )
     return iter(dict.fromkeys(knobs))
 
@@ -139,7 +141,7 @@ def _band(
     axes: Axes, x: Floats, values: Floats, colour: str, name: str, marker: str = ""
 ) -> Floats:
     mean: Floats = values.mean(axis=0)
-    margins = statistics.margin(values)
+    margins = statistics.half_width(values)
     axes.fill_between(x, mean - margins, mean + margins, color=colour, alpha=0.16, linewidth=0)
     axes.plot(x, mean, color=colour, label=name, linewidth=1.6, marker=marker)
     return mean
@@ -155,10 +157,10 @@ def _frame_the_end(axes: Axes, lines: Sequence[Floats]) -> None:
 
 def _trial_limits(analysis: Analysis) -> tuple[float, float]:
     """Room for every winner and for the better two thirds of all trials."""
-    scores = np.array([analysis.trial_scores(name) for name in analysis.plan.optimizers])
+    each = [analysis.trial_scores(name) for name in analysis.plan.optimizers]
+    scores, winners = np.concatenate(each), np.array([min(x, default=np.inf) for x in each])
     if not len(finite := scores[np.isfinite(scores)]):
         return 0.0, 1.0
-    winners = scores.min(axis=1)
     top = max(np.quantile(finite, 2 / 3), winners[np.isfinite(winners)].max())
     spread = (top - finite.min()) or 1.0
     return float(finite.min() - 0.06 * spread), float(top + 0.1 * spread)

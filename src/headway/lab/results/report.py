@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from headway.lab.results import plots, summary
+from headway.lab.results import plots, summary, verdict
 from headway.lab.results.analysis import Analysis
 from headway.lab.train.records import Run
 
@@ -39,9 +39,13 @@ class _Chart:
 
 
 def page(analysis: Analysis, runs: Sequence[Run]) -> str:
-    plan, key = analysis.plan, analysis.key
+    plan, key = analysis.plan, analysis.plan.key
     keys = list(dict.fromkeys([key, "train/loss"]))
-    others = [name for name in runs[-1].curves if name.startswith(plan.judged_on) and name != key]
+    others = [
+        name
+        for name in analysis.finals(plan.optimizers[0])[0].curves
+        if name.startswith(plan.judged_on) and name != key
+    ]
     return _render(
         "report.html",
         analysis,
@@ -54,7 +58,8 @@ def page(analysis: Analysis, runs: Sequence[Run]) -> str:
         sensitivity=[
             _chart(plots.sensitivity, analysis, knob) for knob in plots.varied_knobs(analysis)
         ],
-        budget=[_chart(plots.tuning_budget, analysis)],
+        budget=[_chart(plots.tuning_progress, analysis)],
+        searches=max(len(tuning.winners) for tuning in analysis.tunings.values()),
         lengths=[_chart(plots.run_length, analysis)] if plan.budgets else [],
     )
 
@@ -65,17 +70,19 @@ def experiment_page(title: str, results: dict[str, Any], png: bytes) -> str:
 
 
 def notebook_cell(analysis: Analysis) -> str:
-    charts = [_chart(draw, analysis, analysis.key) for draw in (plots.curves, plots.differences)]
+    charts = [
+        _chart(draw, analysis, analysis.plan.key) for draw in (plots.curves, plots.differences)
+    ]
     return _render("notebook.html", analysis, charts=charts)
 
 
 def headline_plot(analysis: Analysis) -> bytes:
-    """A PNG of the curves beside each contender's lead over the baseline."""
+    """A PNG of the curves beside each contender's difference from the baseline."""
     with matplotlib.rc_context(STYLE):
         figure = Figure((9, 3.4), layout="constrained")
         left, right = figure.subplots(1, 2)
-        plots.curves(left, analysis, analysis.key)
-        plots.differences(right, analysis, analysis.key)
+        plots.curves(left, analysis, analysis.plan.key)
+        plots.differences(right, analysis, analysis.plan.key)
         left.legend(left.lines, analysis.plan.optimizers, frameon=False)
         figure.suptitle(textwrap.fill(summary.headline(analysis.plan), 100))
         figure.savefig(image := io.BytesIO(), format="png", dpi=130)
@@ -90,7 +97,9 @@ def _render(template: str, analysis: Analysis, **more: Any) -> str:
         headline=summary.headline(analysis.plan),
         header=header,
         rows=rows,
-        notes=summary.notes(analysis),
+        notes=verdict.notes(analysis),
+        verdict=verdict.sentence(analysis),
+        choice=verdict.choice(analysis),
         colours=plots.colours(analysis),
         **more,
     )

@@ -1,7 +1,16 @@
-"""Everything that decides a study's results."""
+"""What a study is asked to do, and what it concludes."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from headway.lab.define.space import Knob, Point, Range
+
+type Search = Literal["adaptive", "quasi-random", "grid"]
+type Outcome = Literal["baseline", "better", "worse", "equivalent", "undecided"]
+
+FORMAT = 2
+DEFAULT_TRIALS, DEFAULT_SEEDS = 45, 15
+_SEEDS_APART = 100_000  # more than a study can have fresh seeds
 
 
 @dataclass(frozen=True)
@@ -9,24 +18,24 @@ class Entry:
     """A contender, as far as it can be written down."""
 
     name: str
-    scales: dict[str, str]  # for each knob: its range's scale, or "choice"
-    trials: list[dict[str, Any]]
-    sources: list[str]  # the line that builds each trial's optimizer
+    knobs: dict[str, Range | list[Any]]  # with each choice as a plain value or else as its repr
+    source: str  # the line that builds it at the start of its space
+    fingerprint: dict[str, Any]  # of an optimizer whose code the user may edit
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything that decides a study's results. A folder holds one plan for good."""
+    """Everything that decides a study's results."""
 
     workload: str
-    optimizers: list[str]  # the first is the baseline
+    entries: list[Entry]  # the first is the baseline
     trials: int
-    search: str
+    seeds: int
+    search: Search
     steps: int
     budgets: list[int]  # the lengths of shorter reruns
     evaluations: int
-    tuning_seed: int
-    final_seeds: list[int]
+    seed: int
     objective: str
     judged_on: Literal["validation", "test"]
     device: str
@@ -34,4 +43,57 @@ class Plan:
     threads: int
     schedule: list[float]  # the learning rate's multiplier at evenly spaced points
     fingerprint: dict[str, Any]
-    entries: list[Entry]
+    margin: float | None = None
+    stop_early: bool = True
+    format: int = FORMAT
+
+    @property
+    def optimizers(self) -> list[str]:
+        return [entry.name for entry in self.entries]
+
+    @property
+    def key(self) -> str:
+        """The curve that is judged."""
+        return f"{self.judged_on}/{self.objective}"
+
+    @property
+    def final_seeds(self) -> list[int]:
+        return list(range(self.seed + 1, self.seed + 1 + self.seeds))
+
+    def tuning_seed(self, search: int = 0) -> int:
+        return self.seed + _SEEDS_APART * search
+
+    def knobs_of(self, name: str) -> dict[str, Knob]:
+        return self.entries[self.optimizers.index(name)].knobs
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What the trials found for one contender."""
+
+    winners: list[Point]  # one from each independent search; the fresh seeds take turns among them
+    best: Point  # from all the trials together
+    # For each curve's last point: how much better more tuning might make it, beyond what the spread
+    # among the winners shows. None means that there is no telling.
+    shortfall: dict[str, float] | None
+    was_cut_short: bool = False
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """How a contender was last compared with the baseline."""
+
+    risk: float  # of a false verdict among all the contenders: one minus the intervals' level
+    look: int = 0  # how many times before the study had grown and judged it anew
+    outcome: Outcome = "baseline"
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """With the runs that it names, all that a report needs."""
+
+    plan: Plan
+    tunings: dict[str, Tuning]
+    judgements: dict[str, Judgement]
+    sources: dict[str, str]  # the line that builds each optimizer at its best point
+    runs: list[str]

@@ -1,43 +1,126 @@
-"""Which runs a study consists of, and how each contender's best trial is chosen."""
+"""Which runs a study consists of: tuning, then fresh seeds, with looks that may end either early.
 
-import math
-from collections.abc import Iterable, Sequence
+Every look at the results is another chance of a false verdict, so the looks share out the 5%.
+"""
 
-from headway.lab.study.plan import Plan
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from headway.lab.study import statistics
+from headway.lab.study.evidence import Evidence
+from headway.lab.study.plan import Conclusion, Judgement, Plan, Tuning
+from headway.lab.study.rounds import Rounds, together
+from headway.lab.study.tuning import Finder, Tuned, Tuner, search_count
 from headway.lab.train.records import Run, RunSpec
 
-
-def tuning_specs(plan: Plan) -> list[RunSpec]:
-    """Contenders take turns, so that a slow spell of the machine falls on all alike."""
-    return [
-        RunSpec("tuning", name, index, plan.tuning_seed, plan.steps)
-        for index in range(plan.trials)
-        for name in plan.optimizers
-    ]
+_EARLY, _FIRST = 0.001, 0.04  # for each of two early looks, and for the planned end
+_LATER = 0.0076  # for all the times that a study may grow; with their early looks, 0.008
+_TRAILING = 0.01  # the chance of wasting an early look on a contender that is no worse
 
 
-def final_specs(plan: Plan, tuning: Sequence[Run]) -> list[RunSpec]:
-    """Each winner on the same fresh seeds, at the full length and at each shorter budget."""
-    winners = {name: best_run(plan, runs_of(name, tuning)).spec.index for name in plan.optimizers}
-    return [
-        RunSpec("final", name, index, seed, steps)
-        for steps in (plan.steps, *plan.budgets)
-        for seed in plan.final_seeds
-        for name, index in winners.items()
-    ]
+class Finding(NamedTuple):
+    """All that the protocol ends with for one contender."""
+
+    tuning: Tuning
+    judgement: Judgement
+    runs: list[Run]
 
 
-def runs_of(name: str, runs: Iterable[Run]) -> list[Run]:
-    return [run for run in runs if run.spec.contender == name]
+def risk_at(look: int) -> float:
+    return _LATER / 2**look if look else _FIRST
 
 
-def validation_score(plan: Plan, run: Run) -> float:
-    return math.inf if run.diverged_at else float(run.curves[f"validation/{plan.objective}"][-1])
-
-
-def best_run(plan: Plan, trials: Sequence[Run]) -> Run:
-    """The lowest validation score; if all diverged, the one that lasted longest."""
-    return min(
-        trials,
-        key=lambda run: (validation_score(plan, run), -(run.diverged_at or 0), run.spec.index),
+def conclude(plan: Plan, find: Finder, before: Conclusion | None) -> Rounds[dict[str, Finding]]:
+    """`before` is what the study concluded before it grew, if it has."""
+    (baseline, *others), half = plan.optimizers, plan.trials // 2
+    tuners = {name: Tuner(plan, name, find) for name in plan.optimizers}
+    leaders = yield from together({name: x.leaders(half) for name, x in tuners.items()})
+    trailing = [name for name in others if _trails(plan, leaders[name], leaders[baseline])]
+    tuned = yield from together(
+        {name: x.tune(half if name in trailing else plan.trials) for name, x in tuners.items()}
     )
+    if trailing:  # what the baseline gained from its other trials, so might they
+        ends = yield from tuners[baseline].leaders(plan.trials)
+        gain = (_scores(plan, leaders[baseline]) - _scores(plan, ends)).mean()
+        shortfall = {f"validation/{plan.objective}": float(gain)}
+        for name in trailing:
+            tuned[name] = Tuned(
+                replace(tuned[name].tuning, shortfall=shortfall), tuned[name].trials
+            )
+
+    duels = {name: _duel(plan, name, tuners[name], tuned, before) for name in others}
+    findings = yield from together(duels)
+    seeds = max(sum(run.spec.phase == "final" for run in x.runs) for x in findings.values())
+    finals = yield _finals(plan, baseline, tuned[baseline].tuning, seeds)
+    first = Finding(tuned[baseline].tuning, Judgement(_FIRST), tuned[baseline].trials + finals)
+    findings = {baseline: first} | findings
+    shorter = yield from together({name: _shorter(plan, x.runs) for name, x in findings.items()})
+    return {name: x._replace(runs=x.runs + shorter[name]) for name, x in findings.items()}
+
+
+def _trails(plan: Plan, ours: list[Run], theirs: list[Run]) -> bool:
+    """Whether its searches are clearly behind the baseline's, after as many trials."""
+    if not (plan.stop_early and ours and theirs):
+        return False
+    scores = np.array([_scores(plan, ours), _scores(plan, theirs)])
+    if not np.isfinite(scores).all():
+        return False
+    gaps = scores[0] - scores[1]
+    return bool(gaps.mean() > statistics.half_width(gaps, _TRAILING))
+
+
+def _duel(
+    plan: Plan, name: str, tuner: Tuner, tuned: dict[str, Tuned], before: Conclusion | None
+) -> Rounds[Finding]:
+    """Run a contender and the baseline on fresh seeds, until a look decides or none is left."""
+    baseline, own, early_seeds = plan.optimizers[0], tuned[name], search_count(plan.trials)
+    earlier = before.judgements.get(name) if before else None
+    has_grown = before and (before.plan.trials, before.plan.seeds) != (plan.trials, plan.seeds)
+
+    def look(seeds: int, risk: float, index: int) -> Rounds[Finding]:
+        pair = {name: own.tuning, baseline: tuned[baseline].tuning}
+        runs = yield [spec for each, x in pair.items() for spec in _finals(plan, each, x, seeds)]
+        evidence = Evidence(plan, pair, [*own.trials, *tuned[baseline].trials, *runs])
+        judgement = Judgement(risk, index, evidence.judge(name, risk)[1])
+        return Finding(own.tuning, judgement, own.trials + runs[:seeds])
+
+    def planned(index: int) -> Rounds[Finding]:
+        nonlocal own
+        risk = risk_at(index) * _EARLY / _FIRST
+        if own.tuning.was_cut_short:
+            finding = yield from look(min(early_seeds, plan.seeds), risk, index)
+            if finding.judgement.outcome == "worse":
+                return finding
+            own = yield from tuner.tune(plan.trials)
+        if plan.stop_early and early_seeds < plan.seeds:
+            finding = yield from look(early_seeds, risk, index)
+            if finding.judgement.outcome != "undecided":
+                return finding
+        return (yield from look(plan.seeds, risk_at(index), index))
+
+    finding = yield from planned(earlier.look if earlier else 0)
+    # To repeat an earlier decision adds no risk. Anything else in a grown study is a new look.
+    if earlier and has_grown:
+        outcomes = {earlier.outcome, finding.judgement.outcome}
+        if "undecided" in outcomes or len(outcomes) > 1:
+            finding = yield from planned(earlier.look + 1)
+    return finding
+
+
+def _finals(plan: Plan, name: str, tuning: Tuning, seeds: int) -> list[RunSpec]:
+    points = tuning.winners
+    return [
+        RunSpec("final", name, points[index % len(points)], seed, plan.steps, plan.evaluations)
+        for index, seed in enumerate(plan.final_seeds[:seeds])
+    ]
+
+
+def _shorter(plan: Plan, runs: list[Run]) -> Rounds[list[Run]]:
+    finals = [run.spec for run in runs if run.spec.phase == "final"]
+    return (yield [replace(spec, steps=steps) for steps in plan.budgets for spec in finals])
+
+
+def _scores(plan: Plan, runs: list[Run]) -> statistics.Floats:
+    return np.array([run.score(plan.objective) for run in runs])

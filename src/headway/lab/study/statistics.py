@@ -7,14 +7,20 @@ import numpy.typing as npt
 from scipy import stats
 
 type Floats = npt.NDArray[np.float64]
-CONFIDENCE = 0.95
+RISK = 0.05
 
 
-def margin(samples: Floats, comparisons: int = 1, tuning_variance: float = 0.0) -> Floats:
-    """Half the width of a t interval for the mean over axis 0, with Bonferroni's correction."""
+def half_width(samples: Floats, risk: float = RISK, extra_variance: float = 0.0) -> Floats:
+    """Of a t interval for the mean over axis 0, which misses it with the chance `risk`."""
     count = len(samples)
-    quantile = stats.t.ppf(1 - (1 - CONFIDENCE) / (2 * comparisons), count - 1)
-    return np.asarray(quantile * np.sqrt(samples.var(axis=0, ddof=1) / count + tuning_variance))
+    if count < 2:
+        return np.full(samples.shape[1:], np.inf)
+    variance = samples.var(axis=0, ddof=1) / count + extra_variance
+    return np.asarray(quantile(risk, count) * np.sqrt(variance))
+
+
+def quantile(risk: float, count: int) -> float:
+    return float(stats.t.isf(risk / 2, count - 1))
 
 
 def tuning_variance(scores: Sequence[float], noise: float, outcomes: Sequence[float]) -> float:
@@ -29,16 +35,6 @@ def tuning_variance(scores: Sequence[float], noise: float, outcomes: Sequence[fl
     draws = np.random.default_rng(0).standard_normal((500, finished.sum()))
     chosen = (np.array(scores)[finished] + noise * draws).argmin(axis=1)
     return float(np.array(outcomes)[finished][chosen].var())
-
-
-def expected_best(scores: Floats) -> Floats:
-    """For each k from 1, the mean over all sets of k of the scores of the lowest in the set."""
-    count, ordered = len(scores), np.sort(scores)
-    ranks, all_worse, means = np.arange(count + 1), np.ones(count + 1), []
-    for k in range(count):  # all_worse[r]: the chance that the set avoids the r best
-        all_worse *= np.maximum(count - ranks - k, 0) / (count - k)
-        means.append(-np.diff(all_worse) @ ordered)
-    return np.array(means)
 
 
 def first_crossing(costs: Floats, values: Floats, target: float) -> float | None:

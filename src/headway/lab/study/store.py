@@ -1,10 +1,11 @@
 """A study's folder. Each file appears whole or not at all, so a kill loses only runs in flight."""
 
-import json
+import hashlib
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,41 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from headway.lab.errors import LabError
-from headway.lab.files import writing_whole
-from headway.lab.study.plan import Plan
-from headway.lab.train.records import Run, RunSpec, are_close
+from headway.lab.files import read_json, writing_whole
+from headway.lab.study import format1, growth
+from headway.lab.study.plan import FORMAT, Conclusion, Entry, Plan
+from headway.lab.train.records import REDO, Run, RunSpec, check_run
 
-FORMAT = 1
 OUTPUTS = ("runs", "in-flight", "results.json", "report.html", "curves.png")
+
+_RESTORE = "restore it, or use another folder"
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What `study.json` holds."""
+
+    format: int
+    plan: Plan  # the latest that was begun
+    entries: list[Entry]  # every contender that has runs here, or may have
+    conclusion: Conclusion | None  # the latest that was reached
+
+    def obstacle_to(self, plan: Plan) -> str | None:
+        concluded = self.conclusion
+        conflict = growth.conflict(self.plan, self.entries, plan)
+        return conflict or (growth.shrinkage(concluded.plan, plan) if concluded else None)
+
+    def has_concluded(self, plan: Plan) -> bool:
+        concluded = self.conclusion
+        return bool(
+            concluded and growth.is_unchanged(concluded.plan, plan) and not self.obstacle_to(plan)
+        )
 
 
 class Store:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
-        self._plan_path = self.folder / "study.json"
+        self._path = self.folder / "study.json"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -40,55 +64,64 @@ class Store:
         with lock:
             yield
 
-    def read_plan(self) -> Plan | None:
-        if not self._plan_path.is_file():
-            return None
-        remedy = "restore it, or use another folder"
-        saved = _read(self._plan_path, dict, remedy)
-        if saved.get("format") != FORMAT:
+    def read(self) -> Saved | None:
+        """The study that is here to be resumed or grown."""
+        if (found := self._format()) == 1:
             raise LabError(
-                f"{self.folder} has study format {saved.get('format')!r}, "
-                f"but this version of headway reads format {FORMAT}"
+                f"{self.folder} holds a study in format 1, whose protocol is retired; "
+                "open it with `headway report`, or use another folder"
             )
-        return _read(self._plan_path, Plan, remedy)
+        return read_json(self._path, Saved, _RESTORE) if found else None
 
-    def has_room_for(self, plan: Plan) -> bool:
-        """Whether it holds no other study, leaving aside the threads that a resumed one keeps."""
-        saved = self.read_plan()
-        return not saved or not _difference(replace(saved, threads=plan.threads), plan)
+    def load(self) -> tuple[Conclusion, list[Run]]:
+        """The latest conclusion, in any format, and the runs that it rests on."""
+        if self._format() == 1:
+            return format1.load(self.folder)
+        if not (saved := self.read()):
+            raise LabError(f"{self.folder} holds no study")
+        conclusion = saved.conclusion
+        runs = [self._read_run(saved.plan, name) for name in conclusion.runs] if conclusion else []
+        if not conclusion or not all(runs):
+            raise LabError(
+                f"the study in {self.folder} is unfinished; run its command again to resume"
+            )
+        return conclusion, list(filter(None, runs))
 
-    def claim(self, plan: Plan) -> None:
-        """Start this plan in the folder, or check that it is the one already there."""
-        if saved := self.read_plan():
-            if difference := _difference(saved, plan):
-                raise LabError(
-                    f"{self.folder} holds another study: {difference}; use another folder"
-                )
+    def has_all(self, saved: Saved) -> bool:
+        """Whether its conclusion's runs and outputs are all here, and the outputs are the newer."""
+        runs = [f"runs/{name}.json" for name in saved.conclusion.runs] if saved.conclusion else []
+        if not all((self.folder / name).exists() for name in (*OUTPUTS, *runs)):
+            return False
+        return (self.folder / OUTPUTS[-1]).stat().st_mtime >= self._path.stat().st_mtime
+
+    def claim(self, plan: Plan) -> Saved:
+        """Start this plan in the folder, or check that the study there can grow into it."""
+        if saved := self.read():
+            if obstacle := saved.obstacle_to(plan):
+                raise LabError(f"{self.folder} holds another study: {obstacle}; use another folder")
         elif taken := [name for name in OUTPUTS if (self.folder / name).exists()]:
             raise LabError(f"{self.folder} is no study's, yet has a {taken[0]}; use another folder")
-        else:
-            self.write_json("study.json", {"format": FORMAT, **asdict(plan)})
+        saved = saved or Saved(FORMAT, plan, [], None)
+        entries = {entry.name: entry for entry in (*saved.entries, *plan.entries)}
+        if (claimed := replace(saved, plan=plan, entries=list(entries.values()))) != saved:
+            self.write_json("study.json", claimed)
         (self.folder / "in-flight").mkdir(exist_ok=True)
+        return claimed
 
-    def read_run(self, plan: Plan, spec: RunSpec) -> Run | None:
-        path = self.folder / _run_name(plan, spec)
-        if not path.exists():
-            return None
-        remedy = "delete it to redo that run"
-        run = _read(path, Run, remedy)
-        lengths = {len(run.steps), len(run.seconds), *map(len, run.curves.values())}
-        if run.spec != spec or len(lengths) > 1 or f"validation/{plan.objective}" not in run.curves:
-            raise LabError(f"{path} is not the run that belongs there; {remedy}")
-        return run
+    def conclude(self, saved: Saved, conclusion: Conclusion) -> None:
+        self.write_json("study.json", replace(saved, conclusion=conclusion))
 
-    def write_run(self, plan: Plan, run: Run) -> None:
-        self.write(_run_name(plan, run.spec), msgspec.json.encode(run))
-        snapshot = self.snapshot_path(plan, run.spec)
-        for path in snapshot.parent.glob(f"*{snapshot.name}*"):
+    def find(self, plan: Plan, spec: RunSpec) -> Run | None:
+        return self._read_run(plan, run_name(spec))
+
+    def write_run(self, run: Run) -> None:
+        self.write(f"runs/{run_name(run.spec)}.json", msgspec.json.encode(run))
+        snapshot = self.snapshot_path(run.spec)
+        for path in snapshot.parent.glob(f"*{snapshot.name}*"):  # with any half-written one
             path.unlink()
 
-    def snapshot_path(self, plan: Plan, spec: RunSpec) -> Path:
-        return self.folder.absolute() / "in-flight" / f"{Path(_run_name(plan, spec)).stem}.pt"
+    def snapshot_path(self, spec: RunSpec) -> Path:
+        return self.folder.absolute() / "in-flight" / f"{run_name(spec)}-{_digest(spec.point)}.pt"
 
     def write_json(self, name: str, content: Any) -> None:
         self.write(name, msgspec.json.format(msgspec.json.encode(content), indent=1))
@@ -97,31 +130,34 @@ class Store:
         with writing_whole(self.folder / name) as file:
             file.write(content)
 
+    def _format(self) -> int | None:
+        if not self._path.is_file():
+            return None
+        found: int = read_json(self._path, dict, _RESTORE).get("format", 0)
+        if found not in (1, FORMAT):
+            raise LabError(
+                f"{self.folder} has study format {found!r}, "
+                f"but this version of headway reads formats 1 and {FORMAT}"
+            )
+        return found
 
-def _run_name(plan: Plan, spec: RunSpec) -> str:
-    place = plan.optimizers.index(spec.contender)  # a name could be any text
-    return f"runs/{spec.phase}-{place}-trial{spec.index}-seed{spec.seed}-steps{spec.steps}.json"
-
-
-def _read[T](path: Path, kind: type[T], remedy: str) -> T:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
-    except msgspec.DecodeError as error:
-        raise LabError(f"{path} is damaged ({error}); {remedy}") from None
-
-
-def _difference(saved: Plan, asked: Plan) -> str | None:
-    old, new = _facts(saved), _facts(asked)
-    for name in old | new:
-        was, now = old.get(name), new.get(name)
-        if not (are_close(was, now) if type(was) is float and type(now) is float else was == now):
-            return f"{name} was {json.dumps(was)} and is now {json.dumps(now)}"
-    return None
+    def _read_run(self, plan: Plan, name: str) -> Run | None:
+        if not (path := self.folder / "runs" / f"{name}.json").exists():
+            return None
+        run = read_json(path, Run, REDO)
+        check_run(run, path, run_name(run.spec) == name, plan.objective, plan.judged_on)
+        return run
 
 
-def _facts(plan: Plan) -> dict[str, Any]:
-    facts = {name: x for name, x in vars(plan).items() if name not in ("fingerprint", "entries")}
-    facts |= {f"the workload's {name}": x for name, x in plan.fingerprint.items()}
-    for entry in plan.entries:
-        facts |= {f"{entry.name}'s trial {i}": line for i, line in enumerate(entry.sources)}
-    return facts
+def run_name(spec: RunSpec) -> str:
+    """A search's trial goes by its place there, so that it can be found before it is proposed."""
+    label = re.sub(r"[^a-z0-9]", "", spec.contender.lower())[:20]  # a name could be any text
+    place = f"search-{spec.search}-trial{spec.index}" if spec.search else _digest(spec.point)
+    return (
+        f"{spec.phase}-{label}-{_digest(spec.contender)}-{place}-seed{spec.seed}-steps{spec.steps}"
+    )
+
+
+def _digest(value: str | dict[str, float]) -> str:
+    plain = value if isinstance(value, str) else sorted((x, float(y)) for x, y in value.items())
+    return hashlib.sha256(repr(plain).encode()).hexdigest()[:10]

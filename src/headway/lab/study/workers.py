@@ -42,7 +42,7 @@ class Worker:
 
     def warm_up(self, spec: RunSpec) -> None:
         if spec.contender not in self._warm:
-            loop.run(self._setup, replace(spec, steps=1), self._device)
+            loop.run(self._setup, replace(spec, steps=1, least_gains=()), self._device)
             self._warm.add(spec.contender)
 
     def run(self, spec: RunSpec, advance: Advance = int) -> Run:

@@ -34,8 +34,6 @@ class Setup:
 
     workload: Workload
     contenders: dict[str, Contender]
-    trials: dict[str, list[dict[str, Any]]]
-    evaluations: int
     bfloat16: bool
     threads: int
     snapshot_path: Callable[[RunSpec], Path] | None = None
@@ -68,11 +66,8 @@ class _Trainer:
     def __init__(self, setup: Setup, spec: RunSpec, device: torch.device) -> None:
         self.setup, self.workload, self.spec, self.device = setup, setup.workload, spec, device
         self.model = build_model(self.workload, spec.seed, device)
-        contender, trial = (
-            setup.contenders[spec.contender],
-            setup.trials[spec.contender][spec.index],
-        )
-        self.optimizer = contender.build(contender.params_of(self.model, self.workload), trial)
+        contender = setup.contenders[spec.contender]
+        self.optimizer = contender.build(contender.params_of(self.model, self.workload), spec.point)
         self.base_lrs: list[float] = []
         if self.workload.schedule != "constant":
             if any(group.get("lr") is None for group in self.optimizer.param_groups):
@@ -85,44 +80,53 @@ class _Trainer:
         self.diverged_at: int | None = None
 
     def train(self, advance: Callable[[int], object]) -> None:
-        total, count = self.spec.steps, self.setup.evaluations
-        path = self.setup.snapshot_path
+        total, count, path = self.spec.steps, self.spec.evaluations, self.setup.snapshot_path
         snapshots = Snapshots(path(self.spec) if path else None, self.device)
         self._record(0, 0.0, None)
         limit = BLOW_UP * max(1.0, abs(self.curves["validation/loss"][0]))
-        if saved := snapshots.load():
-            self._resume(saved)
-            restore_generators(saved["generators"], self.device)
+        step, seconds, losses = self._resume(saved) if (saved := snapshots.load()) else (0, 0.0, [])
 
-        stops = {math.ceil(total * index / count) for index in range(1, count + 1)}
-        for stop in sorted(stops - set(self.steps)):
-            start, began, losses = self.steps[-1], perf_counter(), []
-            for first in range(start, stop, CHECK_EVERY):
-                last = min(first + CHECK_EVERY, stop)
-                losses += (latest := self._take_steps(first, last))
-                advance(last - first)
+        for stop in sorted({math.ceil(total * index / count) for index in range(1, count + 1)}):
+            if stop <= self.steps[-1]:
+                continue
+            while step < stop:
+                if step and snapshots.is_due:
+                    snapshots.save(self._state((step, seconds, losses)))
+                first, step, began = step, min(step + CHECK_EVERY, stop), perf_counter()
+                losses += (latest := self._take_steps(first, step))
+                seconds += perf_counter() - began
+                advance(step - first)
                 if not -math.inf < sum(latest) <= limit * len(latest):
-                    self.diverged_at = last
+                    self.diverged_at = step
                     return
-            seconds = self.seconds[-1] + perf_counter() - began
             if not self._record(stop, seconds, fmean(losses) if losses else None):
                 self.diverged_at = stop
+            if self.diverged_at or self._is_hopeless():
                 return
-            if stop < total and snapshots.is_due:
-                snapshots.save(self._state())
+            losses = []
 
-    def _state(self) -> dict[str, Any]:
+    def _is_hopeless(self) -> bool:
+        start, *later = self.curves[f"validation/{self.workload.objective}"]
+        (least,) = self.spec.least_gains[len(later) - 1 : len(later)] or [None]
+        return least is not None and start - later[-1] < least
+
+    def _state(self, position: tuple[int, float, list[float]]) -> dict[str, Any]:
         return {
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
-            "progress": (self.steps, self.seconds, dict(self.curves)),
+            "evaluations": (self.steps, self.seconds, dict(self.curves)),
+            "position": position,
         }
 
-    def _resume(self, saved: dict[str, Any]) -> None:
+    def _resume(self, saved: dict[str, Any]) -> tuple[int, float, list[float]]:
+        """Return the step, the seconds so far, and the losses since the last evaluation."""
         self.model.load_state_dict(saved["model"])
         self.optimizer.load_state_dict(saved["optimizer"])
-        self.steps, self.seconds, self.curves = saved["progress"]
-        deque(islice(self.batches, self.steps[-1]), maxlen=0)  # no iterable can seek, so replay
+        self.steps, self.seconds, self.curves = saved["evaluations"]
+        step, seconds, losses = saved["position"]
+        deque(islice(self.batches, step), maxlen=0)  # no iterable can seek, so replay
+        restore_generators(saved["generators"], self.device)
+        return step, seconds, losses
 
     def _take_steps(self, first: int, last: int) -> list[float]:
         """Return their losses, less any NaN that did no harm, as from a batch of padding."""

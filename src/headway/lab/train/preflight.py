@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from headway.lab.define.batches import condition_of, copy_of, digest
-from headway.lab.define.contenders import Contender, resolve, set_mode
+from headway.lab.define.contenders import Contender, set_mode, without_addresses
+from headway.lab.define.presets import resolve
 from headway.lab.define.space import middle
 from headway.lab.define.workload import Data, Workload
 from headway.lab.errors import LabError
@@ -18,7 +19,7 @@ from headway.lab.train.data import endless, one_pass
 from headway.lab.train.loop import thread_count
 from headway.lab.train.model import build_model, evaluating
 from headway.lab.train.randomness import own_randomness, seed_everything
-from headway.lab.train.records import are_close, without_addresses
+from headway.lab.train.records import are_close
 
 _USE_GLOBAL = "draw from the global generators of torch, NumPy or random, which each run seeds"
 _CALLED = "A loss or a metric is called with (model, batch), unless it is one of torch's criteria."
@@ -29,6 +30,7 @@ class Findings(NamedTuple):
     fingerprint: dict[str, Any]  # what an edit to the workload would probably change
     writes_to_batches: bool  # whether the workload does, so that its runs need copies of them
     contenders: list[Contender]  # in a form that suits the model
+    first_steps: dict[str, dict[str, Any]]  # a fingerprint of each of them
 
 
 def preflight(
@@ -62,9 +64,8 @@ class _Rehearsal:
             **({} if workload.test is None else self._evaluate(model, "test", workload.test)),
         }
         contenders = resolve(optimizers, params)
-        for contender in contenders:
-            fingerprint |= self._first_steps(contender) if contender.is_users else {}
-        return Findings(fingerprint, self._has_written, contenders)
+        steps = {x.name: self._first_steps(x) if x.is_users else {} for x in contenders}
+        return Findings(fingerprint, self._has_written, contenders, steps)
 
     def _first_steps(self, contender: Contender) -> dict[str, float | str]:
         """What an optimizer makes of a few fixed gradients, by which an edit to it is noticed."""
@@ -86,8 +87,7 @@ class _Rehearsal:
             move = (start - param.detach()).cpu().real.double()
             movement += move.abs().sum().item()
             descent += (move * _wave(param, 0)).sum().item()
-        totals = {"movement": movement, "descent": descent}
-        return {f"{name} under {contender.name}": _storable(x) for name, x in totals.items()}
+        return {"first movement": _storable(movement), "first descent": _storable(descent)}
 
     def _start_twice(self, model: nn.Module, other: nn.Module) -> tuple[list[Any], Tensor]:
         trained = {id(param) for param in model.parameters() if param.requires_grad}

@@ -1,27 +1,36 @@
 """What a run is asked to do, and the record that it leaves."""
 
 import math
-import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
-type Curves = dict[
-    str, list[Any]
-]  # such as "validation/loss": a float, or None, for each evaluation
+from headway.lab.define.space import Point
+from headway.lab.errors import LabError
+
+# For keys such as "validation/loss", a value at each evaluation. None stands for no number.
+type Curves = dict[str, list[Any]]
+
+REDO = "delete it to redo that run"
 
 
 @dataclass(frozen=True)
 class RunSpec:
     phase: Literal["tuning", "final"]
     contender: str
-    index: int  # of the trial
+    point: Point
     seed: int
     steps: int
+    evaluations: int
+    search: str = ""  # the adaptive search that chose a trial's point
+    index: int = 0  # of the trial in its search
+    # For each evaluation after step 0: by how much the objective must have fallen, to go on.
+    least_gains: tuple[float | None, ...] = ()
 
 
 @dataclass(frozen=True)
 class Run:
-    """Evaluations from step 0 on. A run that diverged keeps those from before it did."""
+    """Evaluations from step 0 on. A run that diverged or was stopped keeps those until then."""
 
     spec: RunSpec
     steps: list[int]
@@ -30,12 +39,35 @@ class Run:
     diverged_at: int | None
     environment: dict[str, str]
 
+    @property
+    def was_stopped(self) -> bool:
+        """Whether it was a trial that had fallen too far behind."""
+        return not self.diverged_at and self.steps[-1] < self.spec.steps
+
+    def rank(self, objective: str) -> tuple[float, int]:
+        """Lower is better. Of runs that diverged, the one that lasted longest is best."""
+        return self.score(objective), -(self.diverged_at or 0)
+
+    def score(self, objective: str) -> float:
+        """On the validation data, where it ended."""
+        return math.inf if self.diverged_at else float(self.curves[f"validation/{objective}"][-1])
+
+
+def check_run(run: Run, path: Path, is_in_place: bool, objective: str, judged_on: str) -> None:
+    """Refuse a record, read from `path`, that a report could not be made from."""
+    roles = {"validation", judged_on if run.spec.phase == "final" else "validation"}
+    scores = [run.curves.get(f"{x}/{name}", [None]) for x in roles for name in ("loss", objective)]
+    lengths = {len(run.steps), len(run.seconds), *map(len, run.curves.values())}
+    if not is_in_place:
+        raise LabError(f"{path} is not the run that belongs there; {REDO}")
+    if (
+        len(lengths) > 1
+        or not run.steps
+        or not all(type(x) in (int, float) for y in scores for x in y)
+    ):
+        raise LabError(f"{path} is damaged (some of its scores are missing); {REDO}")
+
 
 def are_close(first: float, second: float) -> bool:
     """A fingerprint's measured numbers move a little with the hardware."""
     return math.isclose(first, second, rel_tol=1e-4)
-
-
-def without_addresses(text: str) -> str:
-    """A repr that is the same in every process."""
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)

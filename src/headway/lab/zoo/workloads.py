@@ -33,7 +33,8 @@ def digits(source: Source) -> Workload:
         validation=Batches(inputs[validation], targets[validation], 360),
         test=Batches(inputs[test], targets[test], 360),
         metrics={"accuracy": accuracy},
-        steps=400,
+        schedule="cosine",
+        steps=100,
     )
 
 
