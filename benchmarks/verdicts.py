@@ -129,7 +129,7 @@ def duel(name, label, seed, trials=None, seeds=None):
 
 def long_search(name, seed):
     idle = Contender("idle", AdamW, {"lr": 0.0})
-    return compare(name, [BASELINE, idle], seed, trials=450, seeds=2).standings["adamw"].settings
+    return compare(name, [BASELINE, idle], seed, trials=400, seeds=2).standings["adamw"].settings
 
 
 def quality(name, settings):

@@ -10,6 +10,8 @@ import pytest
 import torch
 from helpers import assert_same, run_python
 
+from headway import lab
+
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -32,6 +34,11 @@ IN_TURN = f"""
         if "--stop-at" in options:
             shutil.copy("resumed/model.pt", "stopped.pt")
     assert len(steps) == 16, len(steps)
+"""
+AS_MAIN = """
+    import runpy, sys
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0])
 """
 TINY_MODEL = """
     from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
@@ -62,6 +69,21 @@ def test_transformers_trainer(tmp_path):
     arguments = EXAMPLES / "transformers_trainer.py", "text", "--model", "tiny"
     run_python(TINY_MODEL + IN_TURN, *arguments, cwd=tmp_path, env=OFFLINE, timeout=300)
     assert_resumed(tmp_path)
+
+
+def test_comparing_optimizers_on_a_lora_fine_tune(tmp_path):
+    (tmp_path / "text").write_text("".join(chr(97 + i * i % 251 % 26) for i in range(3000)))
+    arguments = EXAMPLES / "compare_lora.py", "text", "--model=tiny", "--steps=3", "--trials=2"
+    output = run_python(TINY_MODEL + AS_MAIN, *arguments, cwd=tmp_path, env=OFFLINE, timeout=300)
+    assert "mine was not tuned" in output
+    (folder,) = tmp_path.glob("studies/*")
+    finals = [run for run in lab.load(folder).runs if run.spec.phase == "final"]
+    assert all(run.curves["test/loss"][-1] != run.curves["test/loss"][0] for run in finals)
+
+
+def test_comparing_optimizers_on_a_lightning_module(tmp_path):
+    output = run_python(AS_MAIN, EXAMPLES / "compare_lightning.py", cwd=tmp_path, timeout=300)
+    assert "validation loss is clearly better for adamwt" in output
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")

@@ -13,7 +13,7 @@ from headway.lab.study.store import run_name
 from headway.lab.train.records import Run
 
 
-def plan_for(names, knobs=None, trials=45, seeds=15, **changes):
+def plan_for(names, knobs=None, trials=40, seeds=10, **changes):
     settings = {
         "workload": "made up", "entries": [Entry(name, knobs or {}, name, {}) for name in names],
         "trials": trials, "seeds": seeds, "search": "adaptive", "steps": 100, "budgets": [],

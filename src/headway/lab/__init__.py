@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from headway.lab.comparing import compare as compare
     from headway.lab.define.contenders import Contender as Contender
+    from headway.lab.define.groups import combine_groups as combine_groups
+    from headway.lab.define.presets import built_in as built_in
     from headway.lab.define.space import Range as Range
     from headway.lab.define.torch_muon import MuonWithAdamW as MuonWithAdamW
     from headway.lab.define.workload import Workload as Workload
@@ -23,6 +25,8 @@ _HOMES = {
     "Range": "define.space",
     "Workload": "define.workload",
     "accuracy": "define.workload",
+    "built_in": "define.presets",
+    "combine_groups": "define.groups",
     "compare": "comparing",
     "error_rate": "define.workload",
     "load": "results.comparison",

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -18,24 +18,27 @@ import torch
 from headway.lab.define.contenders import Contender, without_addresses
 from headway.lab.define.space import Range, knobs, middle
 from headway.lab.define.workload import Workload
-from headway.lab.errors import LabError, check_count, check_ray, look_up
+from headway.lab.errors import LabError, check_count, check_number, check_ray, look_up
 from headway.lab.results.comparison import Comparison, load
+from headway.lab.results.rows import Row, row_of
 from headway.lab.study import designs, growth
-from headway.lab.study import workers as pools
 from headway.lab.study.execution import complete
 from headway.lab.study.plan import DEFAULT_SEEDS, DEFAULT_TRIALS, Entry, Plan, Search
 from headway.lab.study.store import Store
 from headway.lab.train.loop import Setup
 from headway.lab.train.preflight import preflight
-from headway.lab.train.records import RunSpec
+from headway.lab.train.records import Run, RunSpec
+from headway.lab.workers import cluster, local
+from headway.lab.workers.worker import Runner, Worker
 from headway.lab.zoo import workloads
 
+DEFAULT_OPTIMIZERS = "adam", "sgd", "adamt", "acutum"
 MAX_RUNS = 100_000
 
 
 def compare(
     workload: Workload | str,
-    optimizers: Sequence[str | Contender] | str = ("adam", "sgd", "adamt", "acutum"),
+    optimizers: Sequence[str | Contender] | str = DEFAULT_OPTIMIZERS,
     *,
     trials: int = DEFAULT_TRIALS,
     seeds: int = DEFAULT_SEEDS,
@@ -53,6 +56,7 @@ def compare(
     ray: str | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    on_run: Callable[[Row], object] | None = None,
 ) -> Comparison:
     """Tune each optimizer equally, rerun the winners on fresh paired seeds, and judge them.
 
@@ -74,13 +78,14 @@ def compare(
             schedule, to find out fairly how soon they reach the baseline's result.
         evaluations: The points on each curve. An adaptive search's trials have four.
         seed: Decides the search and, by counting up from it, every run's seed.
-        device: By default, a CUDA GPU if there is one.
+        device: By default, a CUDA GPU if this machine has one, or on Ray, if the cluster has.
         bfloat16: Run the model under bfloat16 autocast.
         threads: For each run. By default, the cores divided among the workers, or one on Ray.
         workers: Runs at a time on this machine, up to its cores or GPUs.
         ray: The address of a Ray cluster to run on.
         out: The study's folder; by default, one under `studies/` that is named for its settings.
         progress: Show a progress bar.
+        on_run: Called in this process as each run finishes, with its row of `Comparison.rows`.
     """
     if isinstance(workload, str):
         workload = workloads.workload(workload)
@@ -99,16 +104,17 @@ def compare(
         raise LabError("give workers or ray, not both: Ray uses all that its cluster has")
     if ray:
         check_ray()
-    if margin is not None and not (type(margin) in (int, float) and 0 <= margin < float("inf")):
-        raise LabError(f"margin must be a number from zero up, got {margin!r}")
+    if margin is not None:
+        check_number("margin", margin, "[0, inf)")
+    if (workload.warmup or 0) > steps:
+        raise LabError(f"a warm-up of {workload.warmup} steps is longer than the run's {steps}")
     look_up("search", search, dict.fromkeys(get_args(Search.__value__)))
-    target = choose_device(device, must_be_here=not ray)
-    here = torch.device("cpu") if ray else target
+    here = torch.device("cpu") if ray else choose_device(device, must_be_here=True)
 
-    fingerprint, copies_batches, contenders, first_steps = preflight(workload, optimizers, here)
-    if (total := len(contenders) * (trials + seeds * (1 + len(budgets)))) > MAX_RUNS:
+    fingerprint, copies_batches, contenders, marks = preflight(workload, optimizers, steps, here)
+    if (total := len(contenders) * (trials + seeds * (2 + len(budgets)))) > MAX_RUNS:
         raise LabError(f"a study can have {MAX_RUNS:,} runs, and this one would have {total:,}")
-    entries = [_entry(each, workload, first_steps[each.name]) for each in contenders]
+    entries = [_entry(each, workload, marks[each.name]) for each in contenders]
     for entry in entries if search == "grid" else ():
         designs.check_grid(entry.knobs, trials)
     plan_with = partial(
@@ -124,43 +130,68 @@ def compare(
         seed=seed,
         objective=workload.objective,
         judged_on="validation" if workload.test is None else "test",
-        device=target.type,
         bfloat16=bfloat16,
-        schedule=[round(float(workload.multiplier((i + 0.5) / 20)), 9) for i in range(20)],
+        schedule=[round(workload.multiplier(1 + i * steps // 20, steps), 9) for i in range(20)],
         fingerprint=fingerprint,
-        margin=margin,
+        margin=None if margin is None else float(margin),
         stop_early=stop_early,
     )
 
-    # A resumed study keeps its threads, so the folder is found without regard to them.
-    store = Store(out or _default_folder(plan_with(threads=0)))
-    saved = store.read()
-    share = 1 if ray else max(1, min(pools.cores() // workers, torch.get_num_threads()))
-    plan = plan_with(threads=threads or (saved.plan.threads if saved else share))
-    if saved and saved.has_concluded(plan) and store.has_all(saved):
-        return load(store.folder)
+    with cluster.connected(ray) if ray else nullcontext(here) as available:
+        target = choose_device(device, must_be_here=False) if ray and device else available
+        # A resumed study keeps its threads, so the folder is found without regard to them.
+        store = Store(out or _default_folder(plan_with(device=target.type, threads=0)))
+        saved = store.read()
+        share = 1 if ray else max(1, min(local.cores() // workers, torch.get_num_threads()))
+        threads = threads or (saved.plan.threads if saved else share)
+        plan = plan_with(device=target.type, threads=threads)
+        if saved and saved.has_concluded(plan) and store.has_all(saved):
+            return load(store.folder)
 
-    by_name = {each.name: each for each in contenders}
-    setup = Setup(workload, by_name, bfloat16, plan.threads, store.snapshot_path, copies_batches)
-    worker = pools.Worker(setup, here)
-    for each in contenders:  # meet a broken one now, and leave no folder that refuses its repair
-        if not saved or each.name not in saved.plan.optimizers:
-            worker.warm_up(RunSpec("tuning", each.name, middle(each.space), seed, steps, 1))
-
-    runner: AbstractContextManager[pools.Runner] = nullcontext(worker.run_all)
-    devices = pools.devices_for(workers, target, plan.threads)
-    if ray:
-        runner = pools.ray_cluster(setup, target, ray)
-    elif len(devices) > 1:
-        runner = pools.local_processes(setup, devices)
-    if progress and len(devices) < workers:
-        print(f"There is room for only {len(devices)} of {workers} workers.", file=sys.stderr)
-    with store.locked():
-        claimed = store.claim(plan)
+        by_name = {each.name: each for each in contenders}
+        setup = Setup(workload, by_name, bfloat16, threads, store.snapshot_path, copies_batches)
+        worker = Worker(setup, here)
+        for each in contenders:  # meet a broken one now, and leave no folder to refuse its repair
+            if not saved or each.name not in saved.plan.optimizers:
+                worker.warm_up(RunSpec("tuning", each.name, middle(each.space), seed, steps, 1))
+        runner = (
+            cluster.ray_tasks(setup, target)
+            if ray
+            else _on_this_machine(worker, setup, workers, here, progress)
+        )
+        del worker  # whose models would take up room beside another worker's
         if progress and saved:
             print(f"Reusing the runs that are already in {store.folder}.", file=sys.stderr)
+        return _carry_out(plan, store, setup, runner, on_run, progress)
+
+
+def _on_this_machine(
+    worker: Worker, setup: Setup, workers: int, device: torch.device, progress: bool
+) -> AbstractContextManager[Runner]:
+    devices = local.devices_for(workers, device, setup.threads)
+    if progress and len(devices) < workers:
+        print(f"There is room for only {len(devices)} of {workers} workers.", file=sys.stderr)
+    return (
+        local.local_processes(setup, devices) if len(devices) > 1 else nullcontext(worker.run_all)
+    )
+
+
+def _carry_out(
+    plan: Plan,
+    store: Store,
+    setup: Setup,
+    runner: AbstractContextManager[Runner],
+    on_run: Callable[[Row], object] | None,
+    progress: bool,
+) -> Comparison:
+    def tell(run: Run) -> None:
+        if on_run:
+            on_run(row_of(plan, run))
+
+    with store.locked():
+        claimed = store.claim(plan)
         with runner as run_all:
-            conclusion = complete(plan, store, claimed.conclusion, run_all, setup, progress)
+            conclusion = complete(plan, store, claimed.conclusion, run_all, setup, tell, progress)
         store.conclude(claimed, conclusion)
         comparison = load(store.folder)
         comparison.save()

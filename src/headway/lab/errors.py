@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from importlib.util import find_spec
 
+from headway.rules import Number
+
 
 class LabError(ValueError):
     """One line that names the cause. The command line prints it with no traceback."""
@@ -22,6 +24,13 @@ def look_up[T](kind: str, name: str, known: Mapping[str, T]) -> T:
 def check_count(name: str, value: object, low: int, high: int) -> None:
     if not isinstance(value, int) or isinstance(value, bool) or not low <= value <= high:
         raise LabError(f"{name} must be a whole number from {low} to {high:,}, got {value!r}")
+
+
+def check_number(name: str, value: object, interval: str) -> None:
+    try:
+        Number(interval).read(name, value, [])
+    except ValueError as error:
+        raise LabError(str(error)) from None
 
 
 def check_extra() -> None:

@@ -29,5 +29,7 @@ def writing_whole(path: Path) -> Iterator[BinaryIO]:
 def read_json[T](path: Path, kind: type[T], remedy: str) -> T:
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
+    except OSError as error:
+        raise LabError(f"cannot read {path}: {error.strerror}") from None
     except msgspec.DecodeError as error:
         raise LabError(f"{path} is damaged ({error}); {remedy}") from None

@@ -1,16 +1,19 @@
 """The command line, the report and results.json."""
 
+import errno
 import json
+import os
 import re
 from html.parser import HTMLParser
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from helpers import run_python
 from studies import TOY, compare
 
-from headway.lab import Contender
+from headway.lab import Contender, load
 from headway.lab.bench import steps as bench
 from headway.lab.cli import parser
 from headway.lab.zoo import workloads
@@ -55,7 +58,7 @@ def test_the_main_job(tmp_path, capsys):
     ]
     assert all(standing["metrics"]["accuracy"] > 0.93 for standing in results["standings"])
     assert results["environments"][0]["torch"] == torch.__version__
-    assert (results["settings"]["final_seeds"], len(results["runs"])) == ([1, 2], 4 * (18 + 2 * 2))
+    assert (results["settings"]["final_seeds"], len(results["runs"])) == ([1, 2], 4 * (18 + 3 * 2))
     assert results["verdict"] in " ".join(printed.out.split())
     assert all(standing["source"] in printed.out for standing in results["standings"])
     assert "left" in printed.err
@@ -132,6 +135,11 @@ def test_a_users_own_workload_and_contender(capsys):
         (["compare", f"{TOY}:inputs"], "gives a Tensor, not a headway.lab.Workload"),
         (["compare", "fashion-logreg", "--data=nowhere"], "Fashion-MNIST is missing"),
         (["compare", str(TOY), "--out", str(TOY)], "as a study folder"),
+        (["compare", "digits", "--set=lr"], "takes the form"),
+        (["compare", "digits", "--set=adma.lr=1"], "did you mean 'adam'"),
+        (["compare", "digits", "--set=lrr=1"], "did you mean 'lr'"),
+        (["compare", "digits", "--set=lr=1:a"], "a range is two numbers"),
+        (["compare", "digits", "--set=betas=0.9,0.95"], "set beta1 or beta2"),
         (["report", "."], "holds no study"),
         (["bench", "--models=gpt"], "did you mean 'gpt2'"),
     ],
@@ -140,6 +148,31 @@ def test_mistakes_get_one_line(capsys, arguments, message):
     assert parser.main(arguments) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.usefixtures("quick_reports")
+def test_settings_can_be_fixed_or_given_other_ranges(tmp_path):
+    changes = "lr=0.01:0.02", "beta2=0.95", "sgd.nesterov=true", "adam.weight_decay=0,0.1"
+    options = "--optimizers=adam,sgd", "--trials=1", "--seeds=2", f"--out={tmp_path}"
+    assert parser.main(["compare", str(TOY), *options, *(f"--set={x}" for x in changes)]) == 0
+    adam, sgd = (result := load(tmp_path)).standings.values()
+    assert all(0.01 <= standing.settings["lr"] <= 0.02 for standing in (adam, sgd))
+    assert ", 0.95)" in adam.source
+    assert "nesterov=True" in sgd.source
+    assert result.plan.knobs_of("adam")["weight_decay"] == [0, 0.1]
+
+
+@pytest.mark.usefixtures("quick_reports")
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_folder_that_cannot_be_written_gets_one_line(tmp_path, monkeypatch, capsys, code):
+    result = compare(tmp_path / "done")
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(code, os.strerror(code))))
+    assert parser.main(["compare", str(TOY), f"--out={tmp_path / 'new'}"]) == 2
+    assert parser.main(["report", str(tmp_path / "done")]) == 0
+    printed = capsys.readouterr()
+    assert [os.strerror(code) in line for line in printed.err.splitlines()] == [True, True]
+    assert result.verdict in printed.out
+    assert load(tmp_path / "done").standings == result.standings
 
 
 def test_an_error_in_the_users_code_keeps_its_traceback(tmp_path):

@@ -148,8 +148,9 @@ class Pretrained(nn.Sequential):
 
 def test_a_pretrained_model_leaves_eval_mode(study):
     assert scores(study(model=Pretrained.from_pretrained)) == scores(study())
-    with pytest.raises(LabError, match="'0' is in eval mode"):
-        study(model=lambda: nn.Sequential(Pretrained.from_pretrained()))
+    assert scores(study(model=lambda: nn.Sequential(Pretrained.from_pretrained()))) == scores(
+        study()
+    )
 
 
 def test_parts_that_were_put_in_eval_mode_stay_in_it(study):

@@ -31,11 +31,24 @@ def test_fixed_settings_get_scipys_paired_interval_with_bonferronis_correction()
 
 def test_searched_settings_get_one_sample_from_each_search():
     analysis = at_levels(dict.fromkeys("ab", 1.0), 0.1, knobs=LR, seeds=10, trials=20)
-    by_search = (analysis.scores("b") - analysis.scores("a")).reshape(2, 5).mean(axis=0)
-    expected = stats.ttest_1samp(by_search, 0).confidence_interval(1 - 0.04)
-    assert analysis.standings[1].interval == pytest.approx(expected)
-    points = [run.spec.point for run in analysis.finals("b")]
-    assert points == 2 * analysis.tunings["b"].winners
+    ours, theirs = (analysis.values(analysis.replicates(x), "validation/loss") for x in "ba")
+    by_search = (ours - theirs).reshape(2, 5).mean(axis=0)
+    low, high = stats.ttest_1samp(by_search, 0).confidence_interval(1 - 0.04)
+    shift = (analysis.scores("b") - analysis.scores("a")).mean() - by_search.mean()
+    assert analysis.standings[1].interval == pytest.approx(
+        (low + min(shift, 0), high + max(shift, 0))
+    )
+    assert [run.spec.point for run in analysis.replicates("b")] == 2 * analysis.tunings["b"].winners
+    assert all(run.spec.point == analysis.standings[1].settings for run in analysis.finals("b"))
+
+
+@pytest.mark.parametrize("phase", ["final", "replicate"])
+def test_a_verdict_needs_the_best_settings_and_the_searches_to_agree(phase):
+    def curve_of(spec):
+        return [9.0, 1.0 + ((spec.contender, spec.phase) == ("new", phase))]
+
+    standing = analyse(curve_of, knobs=LR, trials=20).standings[1]
+    assert (standing.interval, standing.outcome) == ((0, 1), "undecided")
 
 
 def test_the_verdict_names_each_outcome():
@@ -125,7 +138,7 @@ def test_their_interval_is_where_a_t_test_cannot_tell_the_two_apart(size):
         return [9.0, 4.0] if spec.contender == "base" else [9.0 + shift, 1.0 + shift]
 
     cost = analyse(curve_of).standings[1].to_baseline
-    reach = stats.ttest_1samp([size, -size] * 2, 0).confidence_interval().high / 0.08
+    reach = stats.ttest_1samp([size, -size] * 2, 0).confidence_interval(0.96).high / 0.08
     expected = max(0, 62.5 - reach), 62.5 + reach if reach < 37.5 else math.inf
     assert cost.steps_interval == pytest.approx(expected)
     assert cost.seconds_interval == pytest.approx(np.array(expected) / 10)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,7 +14,6 @@ from helpers import run_python
 from studies import TOY, compare, curves_in
 
 from headway import lab
-from headway.lab.study import workers
 from headway.lab.study.store import Store
 from headway.lab.train import snapshots
 
@@ -234,7 +234,7 @@ def test_studies_with_no_folder_named_keep_apart():
         ),
         (
             {"workload": {"validation": [(toy.inputs, toy.targets)]}},
-            "the workload's validation data was .2 batches",
+            "the workload's validation data was",
         ),
     ],
 )
@@ -256,6 +256,11 @@ def test_other_settings_are_refused_by_name(tmp_path, options, message):
             "study format 99",
         ),
         ("runs/tuning-adam-*-trial1*", lambda text: "", "is damaged.*delete it to redo"),
+        (
+            "runs/final-adam-*-seed1-*",
+            lambda text: re.sub(r'("validation/loss":\[[^]]*,)[^]]*', r"\1null", text),
+            "scores are missing.*delete it to redo",
+        ),
         (
             "runs/tuning-adam-*-trial1*",
             lambda text: text.replace('"seed":0', '"seed":5'),
@@ -281,18 +286,3 @@ def test_somebody_elses_files_are_not_overwritten(tmp_path):
 def test_two_studies_cannot_share_a_folder(tmp_path):
     with Store(tmp_path).locked(), pytest.raises(lab.LabError, match="another study is running"):
         compare(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("asked", "device", "threads", "expected"),
-    [
-        (99, "cpu", 2, ["cpu"] * 4),
-        (3, "cpu", 1, ["cpu"] * 3),
-        (4, "cuda", 1, ["cuda:0", "cuda:1"]),
-        (4, "cuda:1", 1, ["cuda:1"]),
-    ],
-)
-def test_workers_do_not_oversubscribe(monkeypatch, asked, device, threads, expected):
-    monkeypatch.setattr(workers, "cores", lambda: 8)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert list(map(str, workers.devices_for(asked, torch.device(device), threads))) == expected

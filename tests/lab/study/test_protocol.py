@@ -107,7 +107,7 @@ def test_accuracy_refuses_what_would_broadcast_to_a_wrong_number(scores, targets
         lab.accuracy(nn.Identity(), (torch.ones(scores), torch.ones(targets)))
 
 
-def test_the_muons_spare_embeddings_unless_the_workload_has_groups(tmp_path):
+def test_the_muons_spare_embeddings_whatever_groups_the_workload_has(tmp_path):
     data = [(toy.targets, toy.targets)]
     changes = {
         "model": lambda: nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 3)),
@@ -118,7 +118,7 @@ def test_the_muons_spare_embeddings_unless_the_workload_has_groups(tmp_path):
         for i, groups in enumerate([None, headway.muon_groups, nn.Module.parameters])
     )
     for name, standing in default.standings.items():
-        assert explicit.standings[name].scores == standing.scores != without.standings[name].scores
+        assert explicit.standings[name].scores == standing.scores == without.standings[name].scores
         assert "(headway.muon_groups(model), " in standing.source
 
 
@@ -218,7 +218,7 @@ SPENT = iter([(toy.inputs, toy.targets)])
         ({"workload": {"objective": "acuracy"}}, "did you mean 'accuracy'"),
         ({"workload": {"objective": "accuracy"}}, "minimised, so use `error_rate`"),
         ({"budgets": 0.5}, "a list of fractions"),
-        ({"workload": {"schedule": lambda progress: 1 - 2 * progress}}, "schedule gives -0.05"),
+        ({"workload": {"schedule": lambda progress: 1 - 2 * progress}}, "schedule gives -0.083"),
         ({"workload": {"metrics": [lab.accuracy]}}, "must be a dictionary"),
         ({"workload": {"metrics": {"x": lambda model, batch: batch[1]}}}, "'x' must give one"),
         ({"workload": {"validation": [{0: toy.inputs, 1: toy.targets}]}}, "this dict is not"),

@@ -71,7 +71,7 @@ def test_too_few_trials_give_no_verdict_however_large_the_gap(search):
     analysis = study(plan_for("ab", LR, 2, 4, search=search), bowl(handicap=50))
     standing = analysis.standings[1]
     assert (standing.interval, standing.outcome) == ((-math.inf, math.inf), "undecided")
-    assert standing.to_decide.trials == 45
+    assert standing.to_decide.trials == 40
     assert "too few trials" in verdict.notes(analysis)[0]
 
 
@@ -85,19 +85,19 @@ def test_a_few_trials_give_an_interval_that_holds_the_gap_between_the_best_setti
 
 
 def test_a_clear_loser_stops_at_half_its_trials_and_a_clear_winner_at_five_seeds():
-    for handicap, outcome, trials in (1.0, "worse", 22), (-0.5, "better", 45):
+    for handicap, outcome, trials in (1.0, "worse", 20), (-0.5, "better", 40):
         analysis = study(plan_for("ab", LR), bowl(handicap=handicap, size=0.01))
         baseline, standing = analysis.standings
         assert (standing.outcome, standing.trials, len(standing.scores)) == (outcome, trials, 5)
         assert standing.interval[0] < handicap < standing.interval[1]
-        assert baseline.trials == 45
+        assert baseline.trials == 40
     whole = study(plan_for("ab", LR, stop_early=False), bowl(handicap=1.0, size=0.01)).standings[1]
-    assert (whole.trials, len(whole.scores)) == (45, 15)
+    assert (whole.trials, len(whole.scores)) == (40, 10)
 
 
 def test_a_contender_that_trails_only_in_its_trials_gets_the_rest_of_them():
     analysis = study(plan_for("ab", LR), lambda s: bowl(0.02, s.phase == "tuning", 0.05)(s))
-    assert (analysis.standings[1].trials, analysis.tunings["b"].was_cut_short) == (45, False)
+    assert (analysis.standings[1].trials, analysis.tunings["b"].was_cut_short) == (40, False)
 
 
 def test_looks_share_out_the_risk_however_often_a_study_grows():

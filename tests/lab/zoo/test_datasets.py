@@ -43,6 +43,27 @@ def test_pixels_arrive_exactly(tmp_path, kind, nested):
     assert labels.tolist() == [row % 10 for row in range(30)]
 
 
+def test_shards_and_a_plain_binary_column_give_the_same_images(tmp_path):
+    expected, table = write(tmp_path / "whole"), pq.read_table(tmp_path / "whole" / TRAIN)
+    table = table.set_column(0, "image", pa.array([x["bytes"] for x in table[0].to_pylist()]))
+    for index in range(3):
+        pq.write_table(
+            table.slice(10 * index, 10), tmp_path / f"train-0000{index}-of-00003.parquet"
+        )
+    assert np.array_equal(Source(tmp_path).load(SMALL, "train")[0], expected)
+    (tmp_path / "train-00001-of-00003.parquet").unlink()
+    with pytest.raises(LabError, match="lacks a shard"):
+        Source(tmp_path, partial=True).load(SMALL, "train")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_text_that_is_not_utf_8_is_refused(tmp_path, encoding):
+    text = "Antony and Cleopatra\n" * 200 + "café\n" * (encoding == "cp1252")
+    (tmp_path / "tinyshakespeare.txt").write_text(text, encoding)
+    with pytest.raises(LabError, match="not UTF-8"):
+        Source(tmp_path, partial=True).shakespeare()
+
+
 def test_images_are_decoded_once_and_a_damaged_cache_heals(tmp_path, monkeypatch):
     expected, decode, calls = write(tmp_path), datasets._decode, []
     monkeypatch.setattr(datasets, "_decode", lambda *args: calls.append(1) or decode(*args))

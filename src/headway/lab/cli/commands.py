@@ -1,6 +1,9 @@
 """What each of the command line's commands does."""
 
+import sys
+from collections.abc import Sequence
 from dataclasses import astuple, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +14,35 @@ from rich.table import Table
 
 from headway.lab import comparing
 from headway.lab.bench import steps as benchmark
-from headway.lab.cli import user_code
+from headway.lab.cli import settings, user_code
 from headway.lab.define.contenders import Contender
+from headway.lab.define.presets import built_in
 from headway.lab.define.workload import Workload
 from headway.lab.errors import LabError, check_count, look_up
 from headway.lab.papers.running import EXPERIMENTS, Replication
 from headway.lab.results import summary
-from headway.lab.results.comparison import Comparison, load
+from headway.lab.results.comparison import load
 from headway.lab.study.store import Store
 from headway.lab.train import environment
 from headway.lab.zoo import workloads
 from headway.lab.zoo.datasets import Source
 
 
-def compare(workload: str, data: str | None = None, partial: bool = False, **options: Any) -> None:
-    if "optimizers" in options:
-        options["optimizers"] = [
-            user_code.find(name, Contender) if user_code.is_reference(name) else name
-            for name in filter(None, map(str.strip, options["optimizers"].split(",")))
-        ]
+def compare(
+    workload: str,
+    optimizers: str = ",".join(comparing.DEFAULT_OPTIMIZERS),
+    changes: Sequence[str] = (),
+    data: str | None = None,
+    partial: bool = False,
+    **options: Any,
+) -> None:
+    names = list(filter(None, map(str.strip, optimizers.split(","))))
+    contenders: Sequence[Any] = [
+        user_code.find(name, Contender) if user_code.is_reference(name) else name for name in names
+    ]
+    if changes:
+        found = [built_in(each) if isinstance(each, str) else each for each in contenders]
+        contenders = reduce(settings.changed, changes, found)
     if not user_code.is_reference(workload):
         problem = workloads.workload(workload, data, partial)
     elif data or partial:
@@ -38,7 +51,9 @@ def compare(workload: str, data: str | None = None, partial: bool = False, **opt
         problem = user_code.find(workload, Workload)
         if problem.name == Workload.name:
             problem = replace(problem, name=Path(workload).name)
-    _show(comparing.compare(problem, **options))
+    comparison = comparing.compare(problem, contenders, **options)
+    _console().print(comparison, "", crop=False)
+    _show_files(comparison.folder)
 
 
 def paper(
@@ -81,9 +96,14 @@ def paper(
 
 def report(folder: str) -> None:
     comparison = load(folder)
-    with Store(folder).locked():
-        comparison.save()
-    _show(comparison)
+    _console().print(comparison, "", crop=False)
+    try:
+        with Store(folder).locked():
+            comparison.save()
+    except LabError as error:
+        print(f"headway: the report was not written again: {error}", file=sys.stderr)
+    else:
+        _show_files(comparison.folder)
 
 
 def bench(models: str = ",".join(benchmark.MODELS), rounds: int = 5) -> None:
@@ -128,11 +148,6 @@ def _bench_table(title: str, timings: list[benchmark.Timing]) -> Table:
         table.add_row(f"{label}, GB/s", *(f"{rate / 1e9:.0f}" for rate in rates))
     table.add_row("memory bandwidth, GB/s", *(f"{x.bandwidth / 1e9:.0f}" for x in timings))
     return table
-
-
-def _show(comparison: Comparison) -> None:
-    _console().print(comparison, "", crop=False)
-    _show_files(comparison.folder)
 
 
 def _show_files(folder: Path) -> None:

@@ -63,8 +63,16 @@ def _parser() -> argparse.ArgumentParser:
         metavar="A,B",
         help="names or FILE.py:NAME, the baseline first (default: adam,sgd,adamt,acutum)",
     )
-    add("--trials", type=int, metavar="N", help="the most settings tried for each (default: 45)")
-    add("--seeds", type=int, metavar="K", help="the most fresh seeds for each (default: 15)")
+    add(
+        "--set",
+        dest="changes",
+        action="append",
+        metavar="[NAME.]SETTING=VALUE",
+        help="for one optimizer or all: fix a setting (beta2=0.95), or tune it over a range "
+        "(adamw.lr=1e-5:1e-3) or a list (weight_decay=0,0.1); may be repeated",
+    )
+    add("--trials", type=int, metavar="N", help="the most settings tried for each (default: 40)")
+    add("--seeds", type=int, metavar="K", help="the most fresh seeds for each (default: 10)")
     add("--steps", type=int, metavar="T", help="the length of a run (default: the workload's)")
     add("--search", choices=["adaptive", "quasi-random", "grid"], help="(default: adaptive)")
     add("--margin", type=float, metavar="X", help="a difference too small to matter (default: 1%%)")

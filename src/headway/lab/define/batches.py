@@ -50,12 +50,14 @@ def condition_of(batch: Any) -> object:
 
 
 def digest(batches: Iterable[Any]) -> str:
-    """Of their arrays or, if they have none, of their text and numbers."""
-    items, whole = [item for batch in batches for item in _walk(batch)], hashlib.sha256()
-    arrays = list(filter(_is_array, items))
-    plain = (str(item).encode() for item in items if isinstance(item, str | int | float))
-    for part in map(_bytes_of, arrays) if arrays else plain:
-        whole.update(part)
+    """Of their arrays, text and numbers. It holds one batch at a time."""
+    whole = hashlib.sha256()
+    for batch in batches:
+        for item in _walk(batch):
+            if _is_array(item):
+                whole.update(_bytes_of(item))
+            elif isinstance(item, str | int | float | bytes):
+                whole.update(repr(item).encode())
     return whole.hexdigest()[:12]
 
 
@@ -106,5 +108,5 @@ def _bytes_of(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         return array.tobytes()
     values = array if array.layout == torch.strided else array.to_sparse().coalesce().values()
-    dense = torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values.detach())
-    return dense.view(-1).view(torch.uint8).numpy()
+    dense = values.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()

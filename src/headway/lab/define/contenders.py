@@ -4,7 +4,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+import headway
+from headway.lab.define.groups import combine_groups
 from headway.lab.define.space import MAX_KNOBS, Point, Space, fill, knobs
 from headway.lab.define.workload import Workload
-from headway.lab.errors import LabError
+from headway.lab.errors import LabError, look_up
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,9 @@ class Contender:
         name: Shown in reports.
         factory: Called as `factory(params, **settings)`.
         space: The settings. A `Range` or a list of choices is tuned, also inside a tuple, and
-            anything else is passed as it is. Put the most important first.
-        groups: A function from the model to what the optimizer is given, if the workload has none.
+            anything else is passed as it is. With nothing to tune, it is a fixed baseline.
+        groups: A function from the model to what the optimizer is given. If the workload has groups
+            too, each parameter gets the settings of both.
 
     Examples:
         >>> Contender("radam", torch.optim.RAdam, {
@@ -52,6 +55,32 @@ class Contender:
         factory = self.factory.func if isinstance(self.factory, partial) else self.factory
         return factory.__module__.partition(".")[0] not in ("torch", "headway")
 
+    def with_settings(self, **changes: Any) -> "Contender":
+        """A copy with other ranges or fixed values. `beta1` is the first of `betas`, and so on."""
+        space, known = dict(self.space), self.settings()
+        for key, value in changes.items():
+            look_up(f"setting of {self.name}", key, known)
+            pair = space.get(plural := f"{key[:-1]}s", known.get(plural))
+            if key[-1] in "12" and isinstance(pair, tuple):
+                space[plural] = (value, pair[1]) if key.endswith("1") else (pair[0], value)
+            else:
+                space[key] = value
+        return replace(self, space=space)
+
+    def settings(self) -> dict[str, Any]:
+        """Each that the optimizer is known to take, with its range, its value or its default."""
+        factory = self.factory
+        is_ours = isinstance(factory, type) and issubclass(factory, headway.RuleOptimizer)
+        owners: list[Any] = [headway.RuleOptimizer, factory] if is_ours else [factory]
+        taken = (
+            x for owner in owners for x in list(inspect.signature(owner).parameters.values())[1:]
+        )
+        known = {x.name: x.default for x in taken if x.kind != x.VAR_KEYWORD} | dict(self.space)
+        pairs = {key: x for key, x in known.items() if isinstance(x, tuple) and len(x) == 2}
+        return known | {
+            f"{key[:-1]}{i + 1}": pair[i] for key, pair in pairs.items() for i in (0, 1)
+        }
+
     def build(self, params: Any, point: Point) -> Optimizer:
         try:
             optimizer = self.factory(params, **fill(self.space, point))
@@ -63,13 +92,22 @@ class Contender:
         return optimizer
 
     def params_of(self, model: nn.Module, workload: Workload) -> Any:
+        if workload.groups and self.groups:
+            return combine_groups(workload.groups(model), self.groups(model))
         return (workload.groups or self.groups or nn.Module.parameters)(model)
 
     def line_for(self, workload: Workload, point: Point) -> str:
-        """`source`, with the parameters as this workload gives them."""
-        return without_addresses(
-            self.source(point, "workload.groups(model)" if workload.groups else None)
-        )
+        """`source`, with the parameters as `params_of` gives them."""
+        params = "workload.groups(model)" if workload.groups else None
+        if params and self.groups:
+            params = f"headway.lab.combine_groups({params}, {self._own_params})"
+        return without_addresses(self.source(point, params))
+
+    @property
+    def _own_params(self) -> str:
+        if not self.groups:
+            return "model.parameters()"
+        return f"{_name_of(self.groups, f'{self.name}.groups')}(model)"
 
     def source(self, point: Point, params: str | None = None) -> str:
         """The line of Python that builds the optimizer at this point."""
@@ -77,8 +115,7 @@ class Contender:
         if isinstance(factory, partial):
             settings = factory.keywords | settings
             factory = factory.func
-        own = f"{_name_of(self.groups, f'{self.name}.groups')}(model)"
-        params = params or (own if self.groups else "model.parameters()")
+        params = params or self._own_params
         arguments = "".join(f", {key}={_literal(value)}" for key, value in settings.items())
         return f"{_name_of(factory, f'{self.name}.factory')}({params}{arguments})"
 

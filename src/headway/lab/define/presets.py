@@ -66,6 +66,23 @@ _ENTRIES: list[tuple[Any, ...]] = [
 BUILT_IN = {entry[0]: Contender(*entry) for entry in _ENTRIES}
 
 
+def built_in(optimizer: str, /, name: str | None = None, **changes: Any) -> Contender:
+    """One of the built-in contenders, with other ranges or with some settings fixed.
+
+    Args:
+        optimizer: Its name, such as "adamw".
+        name: What to call it in reports, if it is compared with another form of itself.
+        **changes: A `Range` or a list to tune, or a value to fix. `beta1` and `beta2` stand for the
+            two parts of `betas`, and likewise for other pairs.
+
+    Examples:
+        >>> built_in("adamw", lr=Range(1e-5, 1e-3), beta2=0.95).space["betas"][1]
+        0.95
+    """
+    contender = look_up("optimizer", optimizer.lower(), BUILT_IN).with_settings(**changes)
+    return replace(contender, name=name or contender.name)
+
+
 def resolve(entries: Sequence[str | Contender] | str, params: Sequence[Tensor]) -> list[Contender]:
     """Look up the names, and give up torch's fused kernels where they would fail or be wrong."""
     if isinstance(entries, str):
@@ -83,11 +100,11 @@ def resolve(entries: Sequence[str | Contender] | str, params: Sequence[Tensor]) 
                 raise LabError(
                     f"{entry.name} needs dense gradients; build layers with sparse=False"
                 )
-            if "fused" in entry.space and not can_fuse:
-                space = {key: value for key, value in entry.space.items() if key != "fused"}
-                entry = replace(entry, space=space | _FOREACH)
         elif not isinstance(entry, Contender):
             raise LabError(f"an optimizer must be a name or a Contender, got {entry!r}")
+        if entry.space.get("fused") is True and not (can_fuse or entry.is_users):
+            space = {key: value for key, value in entry.space.items() if key != "fused"}
+            entry = replace(entry, space=space | _FOREACH)
         found.append(entry)
     names = [contender.name for contender in found]
     if len(names) < 2 or len(set(names)) < len(names):

@@ -11,20 +11,17 @@ from torch.nn.modules.loss import _Loss
 from torch.optim.optimizer import ParamsT
 
 from headway.lab.define.batches import PADDING, count_examples, count_targets
-from headway.lab.errors import LabError, look_up
+from headway.lab.errors import LabError, check_count, check_number, look_up
 
 type Data = Iterable[Any] | Callable[[], Iterable[Any]]
 type Measure = Callable[[Any, Any], Tensor | float]
 
 
-def _warm_up(progress: float) -> float:
-    return min(1.0, progress / 0.05)
-
-
-SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda progress: 1.0,
-    "linear": lambda progress: min(_warm_up(progress), (1 - progress) / 0.95),
-    "cosine": lambda progress: _warm_up(progress) * (1 + math.cos(math.pi * progress)) / 2,
+# Each takes the progress from 0 to 1 and the share of the run that warms up, and gives the decay.
+SCHEDULES: dict[str, Callable[[float, float], float]] = {
+    "constant": lambda progress, warm: 1.0,
+    "linear": lambda progress, warm: 1.0 if progress <= warm else (1 - progress) / (1 - warm),
+    "cosine": lambda progress, warm: (1 + math.cos(math.pi * progress)) / 2,
 }
 
 
@@ -43,12 +40,16 @@ class Workload:
         metrics: More things to report, each a mean over the batch like `loss`.
         objective: What to minimise: "loss", or one of the metrics.
         schedule: The learning rate's multiplier as a function of progress from 0 to 1, or
-            "constant", or "linear" or "cosine", which warm up for 5% of the steps.
-        steps: The length of a run, unless `compare` is given another.
+            "constant", "linear" or "cosine".
+        steps: The optimizer steps in a run, unless `compare` is given another.
         groups: What the optimizer is given, if not `model.parameters()`.
         name: Shown in reports.
         weight: How much a batch counts in an evaluation's means. By default, its examples. For the
             loss, criteria and `accuracy`, its class indices other than -100, if it has any.
+        warmup: For how long the learning rate rises from zero: a number of steps, or a share of the
+            run if it is below 1. By default, 5% for "linear" and "cosine", and otherwise none.
+        max_grad_norm: Clip the gradients to this norm before each step.
+        accumulate: The batches in each step, whose losses are averaged.
     """
 
     model: Callable[[], nn.Module]
@@ -63,6 +64,9 @@ class Workload:
     groups: Callable[[Any], ParamsT] | None = None
     name: str = "workload"
     weight: Callable[[Any], float] | None = None
+    warmup: float | None = None
+    max_grad_norm: float | None = None
+    accumulate: int = 1
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module) or not callable(self.model):
@@ -78,7 +82,12 @@ class Workload:
         if "loss" in self.metrics:
             raise LabError("a metric cannot be called 'loss'")
         look_up("objective", self.objective, self.measures)
-        self.multiplier(0.5)
+        check_count("accumulate", self.accumulate, 1, 100_000)
+        if self.warmup is not None:
+            check_number("warmup", self.warmup, "[0, inf)")
+        if self.max_grad_norm is not None:
+            check_number("max_grad_norm", self.max_grad_norm, "(0, inf]")
+        self.multiplier(1, 1)
 
     @property
     def measures(self) -> dict[str, Measure]:
@@ -104,12 +113,17 @@ class Workload:
             for name, metric in self.metrics.items()
         }
 
-    def multiplier(self, progress: float) -> float:
+    def multiplier(self, step: int, steps: int) -> float:
+        """The learning rate's, in the middle of one of a run's `steps`, counting from 1."""
+        progress, warm = (step - 0.5) / steps, self.warmup
+        if warm is None:
+            warm = 0.05 * (self.schedule in ("linear", "cosine"))
+        warm = warm / steps if warm >= 1 else warm
         if not callable(self.schedule):
-            return look_up("schedule", self.schedule, SCHEDULES)(progress)
-        if not 0 <= (multiplier := self.schedule(progress)) < math.inf:
-            raise LabError(f"the schedule gives {multiplier} at {progress}, which cannot scale lr")
-        return multiplier
+            decay = look_up("schedule", self.schedule, SCHEDULES)(progress, warm)
+        elif not 0 <= (decay := float(self.schedule(progress))) < math.inf:
+            raise LabError(f"the schedule gives {decay:g} at {progress:g}, which cannot scale lr")
+        return decay * progress / warm if progress < warm else decay
 
 
 def _apply(measure: Measure, model: nn.Module, batch: Any) -> Any:

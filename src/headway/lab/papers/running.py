@@ -23,10 +23,10 @@ from headway.lab.papers import acutum, adamt
 from headway.lab.papers.design import Finding
 from headway.lab.results import plots, report, summary, verdict
 from headway.lab.results.analysis import Analysis
-from headway.lab.study import workers
 from headway.lab.study.store import OUTPUTS, Store
 from headway.lab.train.loop import Setup
 from headway.lab.train.records import RunSpec
+from headway.lab.workers.worker import Worker
 from headway.lab.zoo.datasets import Source
 
 EXPERIMENTS = adamt.EXPERIMENTS | acutum.EXPERIMENTS
@@ -54,7 +54,7 @@ class Replication:
         for workload in self.workloads.values():
             setup = Setup(workload, {first.name: first}, False, torch.get_num_threads())
             spec = RunSpec("final", first.name, middle(first.space), 0, min(10, workload.steps), 1)
-            worker = workers.Worker(setup, device)
+            worker = Worker(setup, device)
             worker.warm_up(spec)
             start = perf_counter()
             training = worker.run(spec).seconds[-1]

@@ -85,7 +85,7 @@ class Analysis(Evidence):
             settings=values_at(entry.knobs, best),
             source=self.conclusion.sources[name],
             scores=scores.tolist(),
-            mean=float(self.samples(scores, name).mean()),
+            mean=float(scores.mean()),
             metrics={
                 other.removeprefix(prefix): _mean([run.curves[other][-1] for run in whole])
                 for other in self.finals(name)[0].curves
@@ -97,7 +97,7 @@ class Analysis(Evidence):
             outcome=outcome,
             to_decide=self._growth(name, contrast) if outcome == "undecided" else None,
             seconds=_mean([run.seconds[-1] for run in whole]),
-            to_baseline=self._cost_to_baseline(name),
+            to_baseline=self._cost_to_baseline(name, contrast),
             trials=len(self.trials(name)),
             diverged_trials=len(self.trials(name)) - len(finished(self.trials(name))),
             diverged_seeds=len(scores) - len(whole),
@@ -113,24 +113,28 @@ class Analysis(Evidence):
         )
         tuned = sum(bool(plan.knobs_of(each)) for each in (name, baseline))
 
+        is_searched = any(self.tunings[each].winners for each in (name, baseline))
+
         def grown(trials: int, seeds: int) -> Growth:
-            return Growth(trials, seeds, tuned * (trials - plan.trials) + 2 * (seeds - plan.seeds))
+            return Growth(
+                trials, seeds, tuned * (trials - plan.trials) + (2 + tuned) * (seeds - plan.seeds)
+            )
 
         if math.isinf(contrast.high - contrast.low):
             trials = max(DEFAULT_TRIALS, 2 * plan.trials)
-            return grown(trials, max(plan.seeds, 3 * search_count(trials)))
+            return grown(trials, max(plan.seeds, 2 * search_count(trials)))
         error = contrast.error / statistics.quantile(judgement.risk / len(others), contrast.samples)
         shortfall = (contrast.high - contrast.low) / 2 - contrast.error
         room = max(abs(contrast.difference), self.margin - abs(contrast.difference))
         for factor in _GROWTH_FACTORS:
             trials, seeds = plan.trials * factor if tuned else plan.trials, plan.seeds * factor
-            samples = min(seeds, search_count(trials)) if contrast.samples < plan.seeds else seeds
+            samples = min(seeds, search_count(trials)) if is_searched else seeds
             quantile = statistics.quantile(risk_at(judgement.look + 1) / len(others), samples)
             if quantile * error / math.sqrt(factor) + shortfall / factor < room:
                 return grown(trials, seeds)
         return None
 
-    def _cost_to_baseline(self, name: str) -> Cost | None:
+    def _cost_to_baseline(self, name: str, contrast: Contrast) -> Cost | None:
         """From whole runs of each length if there are several, and else from the curves.
 
         The interval runs from where the contender might be level with the baseline's final result
@@ -146,10 +150,14 @@ class Analysis(Evidence):
         else:
             steps, seconds = runs[0].steps, np.array([run.seconds for run in runs])
             values = np.array([run.curves[plan.key] for run in runs])
-        gaps = self.samples(values - self.scores(baseline)[: len(runs), None], name, baseline)
+        gaps = values - self.scores(baseline)[: len(runs), None]
         gap, error = gaps.mean(axis=0), statistics.half_width(gaps)
+        # The seeds alone would leave out what the verdict's interval knows about tuning.
+        below = np.maximum(error, contrast.difference - contrast.low)
+        above = np.maximum(error, contrast.high - contrast.difference)
         needed, least, most = (
-            statistics.first_crossing(np.array(steps), gap + side * error, 0) for side in (0, -1, 1)
+            statistics.first_crossing(np.array(steps), x, 0)
+            for x in (gap, gap - below, gap + above)
         )
         if needed is None:
             return None

@@ -9,6 +9,7 @@ from rich.console import Console, Group
 
 from headway.lab.results import report, summary, verdict
 from headway.lab.results.analysis import Analysis, Standing
+from headway.lab.results.rows import Row, as_csv, row_of
 from headway.lab.study.plan import Conclusion
 from headway.lab.study.store import Store
 from headway.lab.train.records import Run
@@ -26,7 +27,7 @@ class Comparison:
         margin: The difference within which an optimizer counts as equivalent to the baseline.
         plan: The study's settings.
         runs: Every run, with its curves.
-        folder: Where `report.html`, `results.json` and `curves.png` are.
+        folder: Where `report.html`, `results.json`, `runs.csv` and `curves.png` are.
     """
 
     def __init__(self, conclusion: Conclusion, runs: list[Run], folder: Path) -> None:
@@ -36,6 +37,14 @@ class Comparison:
         self.standings: dict[str, Standing] = {x.name: x for x in self.analysis.standings}
         self.best, self.reason = verdict.choice(self.analysis)
         self.margin = self.analysis.margin
+
+    def rows(self) -> list[Row]:
+        """One flat dictionary for each run, as `pandas.DataFrame` and `polars.DataFrame` take them.
+
+        It has the run's optimizer, phase, seed, steps, status, seconds, tuned settings and final
+        scores.
+        """
+        return [row_of(self.plan, run) for run in self.runs]
 
     def save(self) -> None:
         """Write the report, the results and the plot into the folder."""
@@ -54,6 +63,7 @@ class Comparison:
             "runs": self.runs,
         }
         store.write_json("results.json", results)
+        store.write("runs.csv", as_csv(self.rows()))
         store.write("report.html", report.page(self.analysis, self.runs).encode())
         store.write("curves.png", report.headline_plot(self.analysis))
 

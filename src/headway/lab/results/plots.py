@@ -36,8 +36,7 @@ def curves(axes: Axes, analysis: Analysis, key: str, against_time: bool = False)
         runs = analysis.finals(name)
         steps, values = _stack(runs, key)
         seconds = np.mean([run.seconds[: len(steps)] for run in runs], axis=0)
-        samples = analysis.samples(values, name)
-        shown.append(_band(axes, seconds if against_time else steps, samples, colour, name))
+        shown.append(_band(axes, seconds if against_time else steps, values, colour, name))
     _frame_the_end(axes, shown)
     axes.set(xlabel="training seconds" if against_time else "step", ylabel=key.replace("/", " "))
 
@@ -50,7 +49,7 @@ def differences(axes: Axes, analysis: Analysis, key: str) -> None:
     for name, colour in others:
         steps, values = _stack(analysis.finals(name), key)
         count = min(len(steps), len(base_steps))
-        gaps = analysis.samples(values[:, :count] - base[: len(values), :count], name, baseline)
+        gaps = values[:, :count] - base[: len(values), :count]
         shown.append(_band(axes, steps[:count], gaps, colour, name))
     _frame_the_end(axes, shown)
     axes.axhline(0, color=grey, linewidth=1)
@@ -108,7 +107,7 @@ def run_length(axes: Axes, analysis: Analysis) -> None:
     lengths = [*analysis.plan.budgets, analysis.plan.steps]
     for name, colour in colours(analysis).items():
         scores = np.array([analysis.scores(name, steps) for steps in lengths]).T
-        _band(axes, np.array(lengths), analysis.samples(scores, name), colour, name, marker="o")
+        _band(axes, np.array(lengths), scores, colour, name, marker="o")
     axes.set(xlabel="steps in the run", ylabel=f"final {analysis.plan.key.replace('/', ' ')}")
 
 

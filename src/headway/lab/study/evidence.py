@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,16 +27,21 @@ class Evidence:
     def __init__(self, plan: Plan, tunings: Mapping[str, Tuning], runs: Iterable[Run]) -> None:
         self.plan, self.tunings = plan, tunings
         self._runs: dict[tuple[str, str, int], list[Run]] = defaultdict(list)
-        self._finals = []
+        self._fresh = []
         for run in runs:
             self._runs[run.spec.contender, run.spec.phase, run.spec.steps].append(run)
-            self._finals += [run] * (run.spec.phase == "final")
+            self._fresh += [run] * (run.spec.phase != "tuning")
 
     def trials(self, name: str) -> list[Run]:
         return self._runs[name, "tuning", self.plan.steps]
 
     def finals(self, name: str, steps: int | None = None) -> list[Run]:
         runs = self._runs[name, "final", steps or self.plan.steps]
+        return sorted(runs, key=lambda run: run.spec.seed)
+
+    def replicates(self, name: str) -> list[Run]:
+        """The runs of the searches' winners, or the finals if it had only one search."""
+        runs = self._runs[name, "replicate", self.plan.steps] or self.finals(name)
         return sorted(runs, key=lambda run: run.spec.seed)
 
     def scores(self, name: str, steps: int | None = None) -> Floats:
@@ -60,8 +65,8 @@ class Evidence:
         """`at` a share of each run. One that diverged scores the worst of any, trained or not."""
         penalty = 0.0
         if any(run.diverged_at for run in runs):
-            starts = (x.curves[key.replace("train/", "validation/", 1)][0] for x in self._finals)
-            ends = (run.curves[key][-1] for run in finished(self._finals))
+            starts = (x.curves[key.replace("train/", "validation/", 1)][0] for x in self._fresh)
+            ends = (run.curves[key][-1] for run in finished(self._fresh))
             penalty = max([*starts, *ends])
         return np.array(
             [
@@ -70,37 +75,41 @@ class Evidence:
             ]
         )
 
-    def samples(self, by_seed: Floats, *names: str) -> Floats:
-        """Independent values: the mean over each search's seeds, if there were several."""
-        count = min(len(by_seed), max(len(self.tunings[name].winners) for name in names))
-        return (
-            np.array([by_seed[k::count].mean(axis=0) for k in range(count)])
-            if count > 1
-            else by_seed
-        )
-
     def contrast(self, name: str, rival: str, key: str, risk: float, at: float = 1.0) -> Contrast:
-        """On the seeds that both have had, at the end of one curve or `at` a share of it."""
-        ours, theirs = self.finals(name), self.finals(rival)
-        ours, theirs = ours[: len(theirs)], theirs[: len(ours)]
+        """At the end of one curve or `at` a share of it, on the seeds that both have had.
 
-        def paired(key: str, at: float) -> Floats:
-            return self.values(ours, key, at) - self.values(theirs, key, at)
+        The difference is between their best settings. Its error comes from the searches, each of
+        which counts once. A space that is harder to search holds all of its searches back alike, so
+        the interval also reaches around the difference between the searches' own winners.
+        """
+        pair = name, rival
+        seeds = min(len(self.finals(each)) for each in pair)
+
+        def paired(runs_of: Callable[[str], list[Run]], key: str, at: float) -> Floats:
+            ours, theirs = (self.values(runs_of(each)[:seeds], key, at) for each in pair)
+            return ours - theirs
 
         tuned_key = key.replace("test/", "validation/", 1)  # trials never see the test data
-        noise, luck, shortfalls = float(paired(self.plan.key, 1.0).std(ddof=1)), 0.0, []
-        for each in name, rival:
-            shortfall = (tuning := self.tunings[each]).shortfall
-            shortfalls.append(math.inf if shortfall is None else shortfall.get(tuned_key, 0.0))
-            if len(tuning.winners) == 1:  # whose luck no other search shows
-                trials = [x for x in self.trials(each) if x.spec.seed == self.plan.tuning_seed()]
-                scores = [run.score(self.plan.objective) for run in trials]
-                outcomes = self.values(trials, tuned_key, at).tolist()
-                luck += statistics.tuning_variance(scores, noise, outcomes)
-        samples = self.samples(paired(key, at), name, rival)
-        mean, error = float(samples.mean()), float(statistics.half_width(samples, risk, luck))
-        low, high = mean - error - shortfalls[0], mean + error + shortfalls[1]
-        return Contrast(mean, low, high, error, len(samples))
+        noise = float(paired(self.finals, self.plan.key, 1.0).std(ddof=1))
+        luck = sum(self._luck(each, tuned_key, at, noise) for each in pair)
+        count = min(seeds, max(len(self.tunings[each].winners) for each in pair) or seeds)
+        by_seed = paired(self.replicates, key, at)
+        samples = np.array([by_seed[k::count].mean() for k in range(count)])
+        error = float(statistics.half_width(samples, risk, luck))
+
+        difference = float(paired(self.finals, key, at).mean())
+        least, most = sorted([difference, float(samples.mean())])
+        shortfalls = (self.tunings[each].shortfall for each in pair)
+        ours, theirs = (math.inf if x is None else x.get(tuned_key, 0.0) for x in shortfalls)
+        return Contrast(difference, least - error - ours, most + error + theirs, error, count)
+
+    def _luck(self, name: str, key: str, at: float, noise: float) -> float:
+        """The variance from the choice among its trials, if no other searches show that."""
+        if self.tunings[name].winners:
+            return 0.0
+        trials = [run for run in self.trials(name) if run.spec.seed == self.plan.tuning_seed()]
+        scores = [run.score(self.plan.objective) for run in trials]
+        return statistics.tuning_variance(scores, noise, self.values(trials, key, at).tolist())
 
     def judge(self, name: str, risk: float) -> tuple[Contrast, Outcome]:
         """Against the baseline, with `risk` shared out among all the contenders by Bonferroni."""

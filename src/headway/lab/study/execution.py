@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Callable
 from functools import partial
 
 from tqdm import tqdm
@@ -10,9 +11,9 @@ from headway.lab.study import protocol
 from headway.lab.study.plan import Conclusion, Plan
 from headway.lab.study.rounds import drive
 from headway.lab.study.store import Store, run_name
-from headway.lab.study.workers import Runner
 from headway.lab.train.loop import Setup
 from headway.lab.train.records import Run, RunSpec
+from headway.lab.workers.worker import Runner
 
 
 def complete(
@@ -21,11 +22,13 @@ def complete(
     before: Conclusion | None,
     runner: Runner,
     setup: Setup,
+    on_run: Callable[[Run], object],
     progress: bool,
 ) -> Conclusion:
     with _bar(plan, progress) as bar:
         ledger = _Ledger(plan, store, bar)
-        findings = drive(protocol.conclude(plan, ledger.find, before), partial(ledger.get, runner))
+        get = partial(ledger.get, runner, on_run)
+        findings = drive(protocol.conclude(plan, ledger.find, before), get)
         bar.total = bar.n  # it was for a study that stops nothing early
     return Conclusion(
         plan,
@@ -55,12 +58,15 @@ class _Ledger:
             self._bar.n += spec.steps
         return self._runs.get(name)
 
-    def get(self, runner: Runner, specs: list[RunSpec]) -> list[Run]:
+    def get(
+        self, runner: Runner, on_run: Callable[[Run], object], specs: list[RunSpec]
+    ) -> list[Run]:
         missing = {run_name(spec): spec for spec in specs if not self.find(spec)}
         bar, counted = self._bar, self._bar.n
         for run in runner(list(missing.values()), bar.update):
             self._store.write_run(run)
             self._runs[run_name(run.spec)] = run
+            on_run(run)
             label = "Tuning" if run.spec.phase == "tuning" else "Fresh seeds"
             bar.set_description_str(f"{label}, run {len(self._runs)}", refresh=False)
             counted += run.spec.steps
@@ -70,7 +76,8 @@ class _Ledger:
 
 def _bar(plan: Plan, is_shown: bool) -> tqdm:
     finals = plan.seeds * (plan.steps + sum(plan.budgets))
-    trials = (plan.trials * plan.steps for entry in plan.entries if entry.knobs)
+    tuning = plan.trials + plan.seeds * (plan.search == "adaptive")  # with the replicates
+    trials = (tuning * plan.steps for entry in plan.entries if entry.knobs)
     return tqdm(
         total=sum(trials) + len(plan.entries) * finals,
         file=sys.stderr if is_shown else io.StringIO(),

@@ -91,7 +91,7 @@ def load(folder: Path) -> tuple[Conclusion, list[Run]]:
         runs += (
             read(x, "final", winners[x].index, y, steps) for y in old.final_seeds for x in places
         )
-    tunings = {spec.contender: Tuning([spec.point], spec.point, {}) for spec in winners}
+    tunings = {spec.contender: Tuning(spec.point, [], {}) for spec in winners}
     sources = {x.name: x.sources[spec.index] for x, spec in zip(old.entries, winners, strict=True)}
     return Conclusion(plan, tunings, dict.fromkeys(tunings, Judgement(RISK)), sources, []), runs
 

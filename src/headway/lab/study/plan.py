@@ -9,7 +9,7 @@ type Search = Literal["adaptive", "quasi-random", "grid"]
 type Outcome = Literal["baseline", "better", "worse", "equivalent", "undecided"]
 
 FORMAT = 2
-DEFAULT_TRIALS, DEFAULT_SEEDS = 45, 15
+DEFAULT_TRIALS, DEFAULT_SEEDS = 40, 10
 _SEEDS_APART = 100_000  # more than a study can have fresh seeds
 
 
@@ -20,7 +20,7 @@ class Entry:
     name: str
     knobs: dict[str, Range | list[Any]]  # with each choice as a plain value or else as its repr
     source: str  # the line that builds it at the start of its space
-    fingerprint: dict[str, Any]  # of an optimizer whose code the user may edit
+    fingerprint: dict[str, Any]  # what an edit to it would change
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class Plan:
 class Tuning:
     """What the trials found for one contender."""
 
-    winners: list[Point]  # one from each independent search; the fresh seeds take turns among them
     best: Point  # from all the trials together
+    winners: list[Point]  # one from each independent search, if there were such searches
     # For each curve's last point: how much better more tuning might make it, beyond what the spread
     # among the winners shows. None means that there is no telling.
     shortfall: dict[str, float] | None

@@ -4,6 +4,7 @@ Every look at the results is another chance of a false verdict, so the looks sha
 """
 
 from dataclasses import replace
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -53,7 +54,7 @@ def conclude(plan: Plan, find: Finder, before: Conclusion | None) -> Rounds[dict
     duels = {name: _duel(plan, name, tuners[name], tuned, before) for name in others}
     findings = yield from together(duels)
     seeds = max(sum(run.spec.phase == "final" for run in x.runs) for x in findings.values())
-    finals = yield _finals(plan, baseline, tuned[baseline].tuning, seeds)
+    finals = yield _fresh(plan, baseline, tuned[baseline].tuning, seeds)
     first = Finding(tuned[baseline].tuning, Judgement(_FIRST), tuned[baseline].trials + finals)
     findings = {baseline: first} | findings
     shorter = yield from together({name: _shorter(plan, x.runs) for name, x in findings.items()})
@@ -81,10 +82,12 @@ def _duel(
 
     def look(seeds: int, risk: float, index: int) -> Rounds[Finding]:
         pair = {name: own.tuning, baseline: tuned[baseline].tuning}
-        runs = yield [spec for each, x in pair.items() for spec in _finals(plan, each, x, seeds)]
+        runs = yield [spec for each, x in pair.items() for spec in _fresh(plan, each, x, seeds)]
         evidence = Evidence(plan, pair, [*own.trials, *tuned[baseline].trials, *runs])
         judgement = Judgement(risk, index, evidence.judge(name, risk)[1])
-        return Finding(own.tuning, judgement, own.trials + runs[:seeds])
+        return Finding(
+            own.tuning, judgement, own.trials + [x for x in runs if x.spec.contender == name]
+        )
 
     def planned(index: int) -> Rounds[Finding]:
         nonlocal own
@@ -109,12 +112,14 @@ def _duel(
     return finding
 
 
-def _finals(plan: Plan, name: str, tuning: Tuning, seeds: int) -> list[RunSpec]:
-    points = tuning.winners
-    return [
-        RunSpec("final", name, points[index % len(points)], seed, plan.steps, plan.evaluations)
-        for index, seed in enumerate(plan.final_seeds[:seeds])
+def _fresh(plan: Plan, name: str, tuning: Tuning, seeds: int) -> list[RunSpec]:
+    """Each seed is run with the best settings, and with the searches' winners in turn."""
+    finals = [
+        RunSpec("final", name, tuning.best, seed, plan.steps, plan.evaluations)
+        for seed in plan.final_seeds[:seeds]
     ]
+    turns = zip(finals, cycle(tuning.winners), strict=False)
+    return finals + [replace(spec, phase="replicate", point=point) for spec, point in turns]
 
 
 def _shorter(plan: Plan, runs: list[Run]) -> Rounds[list[Run]]:

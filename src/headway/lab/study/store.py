@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ from headway.lab.study import format1, growth
 from headway.lab.study.plan import FORMAT, Conclusion, Entry, Plan
 from headway.lab.train.records import REDO, Run, RunSpec, check_run
 
-OUTPUTS = ("runs", "in-flight", "results.json", "report.html", "curves.png")
+_REPORTS = "results.json", "runs.csv", "report.html", "curves.png"  # in the order of writing
+OUTPUTS = "runs", "in-flight", *_REPORTS
 
 _RESTORE = "restore it, or use another folder"
 
@@ -90,9 +91,9 @@ class Store:
     def has_all(self, saved: Saved) -> bool:
         """Whether its conclusion's runs and outputs are all here, and the outputs are the newer."""
         runs = [f"runs/{name}.json" for name in saved.conclusion.runs] if saved.conclusion else []
-        if not all((self.folder / name).exists() for name in (*OUTPUTS, *runs)):
+        if not all((self.folder / name).exists() for name in (*_REPORTS, *runs)):
             return False
-        return (self.folder / OUTPUTS[-1]).stat().st_mtime >= self._path.stat().st_mtime
+        return (self.folder / _REPORTS[-1]).stat().st_mtime >= self._path.stat().st_mtime
 
     def claim(self, plan: Plan) -> Saved:
         """Start this plan in the folder, or check that the study there can grow into it."""
@@ -105,7 +106,8 @@ class Store:
         entries = {entry.name: entry for entry in (*saved.entries, *plan.entries)}
         if (claimed := replace(saved, plan=plan, entries=list(entries.values()))) != saved:
             self.write_json("study.json", claimed)
-        (self.folder / "in-flight").mkdir(exist_ok=True)
+        with suppress(OSError):  # runs can do without saving themselves part-way
+            (self.folder / "in-flight").mkdir(exist_ok=True)
         return claimed
 
     def conclude(self, saved: Saved, conclusion: Conclusion) -> None:
@@ -127,8 +129,11 @@ class Store:
         self.write(name, msgspec.json.format(msgspec.json.encode(content), indent=1))
 
     def write(self, name: str, content: bytes) -> None:
-        with writing_whole(self.folder / name) as file:
-            file.write(content)
+        try:
+            with writing_whole(self.folder / name) as file:
+                file.write(content)
+        except OSError as error:
+            raise LabError(f"cannot write {self.folder / name}: {error.strerror}") from None
 
     def _format(self) -> int | None:
         if not self._path.is_file():

@@ -67,9 +67,9 @@ class Tuner:
             runs.append((yield from self._trial(f"all{trials}", index, index, propose, runs)))
         best = self._model(runs).best_tried
         if min(map(len, searches)) < _LEAST_DEPTH:
-            return Tuned(Tuning([best], best, self._left_by(pilot)), runs)
+            return Tuned(Tuning(best, [], self._left_by(pilot)), runs)
         winners = [self._ask(Surrogate.safest, pilot + own, k) for k, own in enumerate(searches)]
-        return Tuned(Tuning(winners, best, {}, trials < self._plan.trials), runs)
+        return Tuned(Tuning(best, winners, {}, trials < self._plan.trials), runs)
 
     def leaders(self, trials: int) -> Rounds[list[Run]]:
         """Each search's best trial among the first `trials`, or none if that is too few."""
@@ -98,7 +98,7 @@ class Tuner:
                 propose = partial(self._opening, k, pilot)
             elif index <= len(others):
                 propose = partial(self._leap, others[index - 1], runs[len(pilot) :])
-            runs.append((yield from self._trial(str(k), index, k, propose, runs)))
+            runs.append((yield from self._trial(f"own{k}", index, k, propose, runs)))
         return runs[len(pilot) :]
 
     def _trial(
@@ -183,7 +183,7 @@ class Tuner:
     def _try_design(self) -> Rounds[Tuned]:
         plan, knobs = self._plan, self._knobs
         if not knobs:
-            return Tuned(Tuning([{}], {}, {}), [])
+            return Tuned(Tuning({}, [], {}), [])
         draw = designs.grid if plan.search == "grid" else designs.quasi_random
         points = (draw if self._ranges else designs.listed)(knobs, plan.trials, plan.seed)
         spec = partial(RunSpec, "tuning", self._name)
@@ -196,7 +196,7 @@ class Tuner:
             order, count = self._generator().permutation(len(runs)).tolist(), min(5, len(runs))
             parts = ([runs[i] for i in order[k::count]] for k in range(count))
             shortfall = _gaps(best, max((min(x, key=self._score) for x in parts), key=self._score))
-        return Tuned(Tuning([best.spec.point], best.spec.point, shortfall), runs)
+        return Tuned(Tuning(best.spec.point, [], shortfall), runs)
 
     def _ask(
         self, choose: Callable[[Surrogate, np.random.Generator], Point], runs: list[Run], *key: int

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +13,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from headway.lab.define.batches import copy_of
 from headway.lab.define.contenders import Contender, set_mode
@@ -19,6 +21,7 @@ from headway.lab.define.workload import Data, Workload
 from headway.lab.errors import LabError
 from headway.lab.train.data import endless, one_pass
 from headway.lab.train.environment import describe
+from headway.lab.train.failures import is_divergence
 from headway.lab.train.model import build_model, evaluating
 from headway.lab.train.randomness import own_randomness, restore_generators, seed_everything
 from headway.lab.train.records import Curves, Run, RunSpec
@@ -41,35 +44,55 @@ class Setup:
 
 
 def run(
-    setup: Setup, spec: RunSpec, device: torch.device, advance: Callable[[int], object] = int
+    setup: Setup,
+    spec: RunSpec,
+    device: torch.device,
+    advance: Callable[[int], object] = int,
+    build: Callable[[int], nn.Module] | None = None,
 ) -> Run:
-    """Train one model. `advance` is told of the steps as they are taken."""
-    with thread_count(setup.threads), own_randomness(device), torch.enable_grad():
-        trainer = _Trainer(setup, spec, device)
-        trainer.train(advance)
+    """Train one model, which `build` gives for a seed. `advance` is told of the steps taken."""
+    build = build or partial(build_model, setup.workload, device=device)
+    with isolated(device, setup.threads):
+        trainer = _Trainer(setup, spec, device, build(spec.seed))
+        try:
+            trainer.train(advance)
+        except Exception as error:
+            untrained = partial(build, spec.seed)
+            if not (trainer.step and is_divergence(error, trainer.model, untrained, trainer.retry)):
+                line = setup.contenders[spec.contender].source(spec.point, "...")
+                error.add_note(
+                    f"At step {trainer.step} of {spec.contender}, seed {spec.seed}: {line}"
+                )
+                raise
+            trainer.diverged_at = trainer.step
     return Run(
         spec, trainer.steps, trainer.seconds, trainer.curves, trainer.diverged_at, describe(device)
     )
 
 
 @contextmanager
-def thread_count(threads: int) -> Iterator[None]:
+def isolated(device: torch.device, threads: int) -> Iterator[None]:
+    """With its own threads, generators and current GPU, which `.cuda()` in a workload means."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
+    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     try:
-        yield
+        with current, own_randomness(device), torch.enable_grad():
+            yield
     finally:
         torch.set_num_threads(before)
 
 
 class _Trainer:
-    def __init__(self, setup: Setup, spec: RunSpec, device: torch.device) -> None:
+    def __init__(self, setup: Setup, spec: RunSpec, device: torch.device, model: nn.Module) -> None:
         self.setup, self.workload, self.spec, self.device = setup, setup.workload, spec, device
-        self.model = build_model(self.workload, spec.seed, device)
+        self.model, self.params = model, list(model.parameters())
+        self.step = 0  # the one in hand, counting from 1
+        self.retry: Callable[[], object] = tuple  # repeats the last call of the workload's code
         contender = setup.contenders[spec.contender]
         self.optimizer = contender.build(contender.params_of(self.model, self.workload), spec.point)
         self.base_lrs: list[float] = []
-        if self.workload.schedule != "constant":
+        if self.workload.schedule != "constant" or self.workload.warmup:
             if any(group.get("lr") is None for group in self.optimizer.param_groups):
                 raise LabError(f"{contender.name} has no lr for the schedule to scale")
             self.base_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
@@ -124,28 +147,38 @@ class _Trainer:
         self.optimizer.load_state_dict(saved["optimizer"])
         self.steps, self.seconds, self.curves = saved["evaluations"]
         step, seconds, losses = saved["position"]
-        deque(islice(self.batches, step), maxlen=0)  # no iterable can seek, so replay
+        deque(
+            islice(self.batches, step * self.workload.accumulate), maxlen=0
+        )  # no iterable can seek, so replay
         restore_generators(saved["generators"], self.device)
         return step, seconds, losses
 
     def _take_steps(self, first: int, last: int) -> list[float]:
         """Return their losses, less any NaN that did no harm, as from a batch of padding."""
         workload, optimizer, losses = self.workload, self.optimizer, []
-        for step, batch in enumerate(islice(self.batches, last - first), first):
+        for step in range(first + 1, last + 1):
+            self.step = step
             if self.base_lrs:
-                multiplier = workload.multiplier((step + 0.5) / self.spec.steps)
+                multiplier = workload.multiplier(self.step, self.spec.steps)
                 for group, lr in zip(optimizer.param_groups, self.base_lrs, strict=True):
                     group["lr"] = lr * multiplier
             self.model.zero_grad()
-            with self._precision():
-                loss = workload.compute_loss(self.model, batch)
-            loss.backward()
+            for batch in islice(self.batches, workload.accumulate):
+                self.retry = partial(self._backward, batch)
+                losses.append(self._backward(batch))
+            if workload.max_grad_norm:
+                nn.utils.clip_grad_norm_(self.params, workload.max_grad_norm)
             optimizer.step()
-            losses.append(loss.detach())
         values: list[float] = torch.stack(losses).flatten().tolist()
         numbers = [value for value in values if not math.isnan(value)]
         is_harmed = numbers != values and any(x.isnan().any() for x in self.model.parameters())
         return values if is_harmed else numbers
+
+    def _backward(self, batch: Any) -> Tensor:
+        with self._precision():
+            loss = self.workload.compute_loss(self.model, batch)
+        (loss / count if (count := self.workload.accumulate) > 1 else loss).backward()
+        return loss.detach()
 
     def _record(self, step: int, seconds: float, train_loss: float | None) -> bool:
         """Evaluate, and add a point to the curves unless the model has diverged."""
@@ -176,11 +209,16 @@ class _Trainer:
             for batch in self._own(one_pass(data, role, self.device, is_first=not self.steps)):
                 for name, weight in self.workload.weights_of(batch).items():
                     if weight:
+                        self.retry = partial(self._measure, name, batch)
                         sums[name] += weight * self.workload.evaluate(name, self.model, batch)
                         totals[name] += weight
         if not all(totals.values()):
             raise LabError(f"nothing in the {role} data counts: every batch has weight 0")
         return {f"{role}/{name}": sums[name] / total for name, total in totals.items()}
+
+    def _measure(self, name: str, batch: Any) -> None:
+        with self._precision(), evaluating(self.model):
+            self.workload.evaluate(name, self.model, batch)
 
     def _own(self, batches: Iterator[Any]) -> Iterator[Any]:
         return map(copy_of, batches) if self.setup.copies_batches else batches

@@ -29,13 +29,10 @@ def build_model(workload: Workload, seed: int, device: torch.device) -> nn.Modul
             )
     if not model.to(device).training:  # as `from_pretrained` leaves it
         model.train()
-    for name, part in model.named_modules():
-        is_trained = not part.training and any(x.requires_grad for x in part.parameters())
-        if is_trained and hasattr(part, "from_pretrained") and [*part.children()]:
-            raise LabError(
-                f"the model's {name!r} is in eval mode, so it would train without dropout; "
-                "call train() on it, or requires_grad_(False) if it is not to be trained"
-            )
+    for part in model.modules():  # such as the pretrained model inside PEFT's wrapper
+        is_pretrained = hasattr(part, "from_pretrained") and not part.training
+        if is_pretrained and any(param.requires_grad for param in part.parameters()):
+            part.train()
     if any(map(is_lazy, [*model.parameters(), *model.buffers()])):  # groups need their shapes
         workload.compute_loss(model, copy_of(next(endless(workload.train, seed, device))))
     return model

@@ -1,24 +1,27 @@
 """Tries a workload for a moment, to catch mistakes before any long work and to know it again."""
 
 import math
-from collections.abc import Iterator, Sequence, Sized
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
 
 from headway.lab.define.batches import condition_of, copy_of, digest
 from headway.lab.define.contenders import Contender, set_mode, without_addresses
+from headway.lab.define.groups import as_groups, param_of
 from headway.lab.define.presets import resolve
 from headway.lab.define.space import middle
 from headway.lab.define.workload import Data, Workload
 from headway.lab.errors import LabError
+from headway.lab.train import fingerprint
 from headway.lab.train.data import endless, one_pass
-from headway.lab.train.loop import thread_count
+from headway.lab.train.loop import isolated
 from headway.lab.train.model import build_model, evaluating
-from headway.lab.train.randomness import own_randomness, seed_everything
+from headway.lab.train.randomness import seed_everything
 from headway.lab.train.records import are_close
 
 _USE_GLOBAL = "draw from the global generators of torch, NumPy or random, which each run seeds"
@@ -30,42 +33,62 @@ class Findings(NamedTuple):
     fingerprint: dict[str, Any]  # what an edit to the workload would probably change
     writes_to_batches: bool  # whether the workload does, so that its runs need copies of them
     contenders: list[Contender]  # in a form that suits the model
-    first_steps: dict[str, dict[str, Any]]  # a fingerprint of each of them
+    marks: dict[str, dict[str, Any]]  # a fingerprint of each of them
 
 
 def preflight(
-    workload: Workload, optimizers: Sequence[str | Contender] | str, device: torch.device
+    workload: Workload,
+    optimizers: Sequence[str | Contender] | str,
+    steps: int,
+    device: torch.device,
 ) -> Findings:
     """Raises LabError if runs could not be paired, and leaves the user's data as it was."""
-    with own_randomness(device), thread_count(1), torch.enable_grad():
-        return _Rehearsal(workload, device).findings(optimizers)
+    with isolated(device, 1):
+        return _Rehearsal(workload, device).findings(optimizers, steps)
 
 
 class _Rehearsal:
     def __init__(self, workload: Workload, device: torch.device) -> None:
         self.workload, self._device, self._has_written = workload, device, False
 
-    def findings(self, optimizers: Sequence[str | Contender] | str) -> Findings:
+    def findings(self, optimizers: Sequence[str | Contender] | str, steps: int) -> Findings:
         workload = self.workload
         model, other = (build_model(workload, 0, self._device) for _ in range(2))
-        batches, loss = self._start_twice(model, other)
+        loss = self._start_twice(model, other)
         loss.backward()
         params = list(model.parameters())
         grads = [x.grad.to_dense().norm() for x in params if x.grad is not None]
-        fingerprint: dict[str, Any] = {
+        data = {
+            "training": workload.train,
+            "validation": workload.validation,
+            "test": workload.test,
+        }
+        code = workload.model, *workload.measures.values(), workload.groups, workload.weight
+        facts: dict[str, Any] = {
             "model": digest([without_addresses(repr(model))]),
             "parameter count": sum(param.numel() for param in params),
             "parameter groups": _groups(workload, model),
             "metrics": list(workload.metrics),
-            "training data": _summary(workload.train, batches),
-            "first loss": loss.item(),
-            "first gradient": torch.stack(grads).norm().item(),
-            **self._evaluate(model, "validation", workload.validation),
-            **({} if workload.test is None else self._evaluate(model, "test", workload.test)),
+            "max_grad_norm": workload.max_grad_norm and float(workload.max_grad_norm),
+            "accumulate": workload.accumulate,
+            "schedule": fingerprint.of_schedule(workload, steps),
         }
+        for role, each in data.items():
+            if each is not None:
+                facts[f"{role} data"] = fingerprint.of_data(each, role, steps * workload.accumulate)
+        facts |= {"first loss": loss.item(), "first gradient": torch.stack(grads).norm().item()}
+        for role in "validation", "test":
+            facts |= {} if (each := data[role]) is None else self._evaluate(model, role, each)
+        facts["code"] = fingerprint.of_code([*code, *data.values(), *map(type, model.modules())])
         contenders = resolve(optimizers, params)
-        steps = {x.name: self._first_steps(x) if x.is_users else {} for x in contenders}
-        return Findings(fingerprint, self._has_written, contenders, steps)
+        marks = {x.name: self._marks_of(x, other) for x in contenders}
+        return Findings(facts, self._has_written, contenders, marks)
+
+    def _marks_of(self, contender: Contender, model: nn.Module) -> dict[str, Any]:
+        marks: dict[str, Any] = self._first_steps(contender) if contender.is_users else {}
+        if contender.groups:
+            marks["groups"] = _described(contender.groups(model), model)
+        return marks | {"code": fingerprint.of_code([contender.factory, contender.groups])}
 
     def _first_steps(self, contender: Contender) -> dict[str, float | str]:
         """What an optimizer makes of a few fixed gradients, by which an edit to it is noticed."""
@@ -89,13 +112,13 @@ class _Rehearsal:
             descent += (move * _wave(param, 0)).sum().item()
         return {"first movement": _storable(movement), "first descent": _storable(descent)}
 
-    def _start_twice(self, model: nn.Module, other: nn.Module) -> tuple[list[Any], Tensor]:
+    def _start_twice(self, model: nn.Module, other: nn.Module) -> Tensor:
         trained = {id(param) for param in model.parameters() if param.requires_grad}
         if not trained.isdisjoint(map(id, other.parameters())):
             raise LabError(
                 "the model function returns the same parameters each time; build new ones"
             )
-        if digest(model.parameters()) != digest(other.parameters()):
+        if not all(map(torch.equal, model.parameters(), other.parameters())):
             raise LabError(f"the model's initial weights differ for one seed; {_USE_GLOBAL}")
 
         others = set(other.buffers())
@@ -114,7 +137,7 @@ class _Rehearsal:
             raise LabError(
                 f"the first loss differs for one seed; keep nothing between runs, and {_USE_GLOBAL}"
             )
-        return batches, loss
+        return loss
 
     def _start(self, model: nn.Module) -> tuple[list[Any], Tensor]:
         batches = list(islice(endless(self.workload.train, 0, self._device), 2))
@@ -129,7 +152,7 @@ class _Rehearsal:
     def _evaluate(self, model: nn.Module, role: str, data: Data) -> dict[str, float | str]:
         seed_everything(0)
         first = next(one_pass(data, role, self._device))
-        facts: dict[str, float | str] = {f"{role} data": _summary(data, [first])}
+        facts: dict[str, float | str] = {}
         with evaluating(model), self._trying(first, _CALLED + _WITHOUT_GRADIENTS) as batch:
             for name, weight in self.workload.weights_of(batch).items():
                 value = self.workload.evaluate(name, model, batch) if weight else 0.0
@@ -157,23 +180,19 @@ def _wave(param: Tensor, step: int) -> Tensor:
 
 
 def _groups(workload: Workload, model: nn.Module) -> str:
-    groups = list(workload.groups(model)) if workload.groups else []
-    settings, ours = [], set(map(id, model.parameters()))
-    for group in groups:
-        given = group["params"] if isinstance(group, dict) else [group]
-        params = [given] if isinstance(given, Tensor) else list(given)
-        if not ours.issuperset(id(x[1] if isinstance(x, tuple) else x) for x in params):
-            raise LabError("groups must return parameters of the model that it is given")
-        if isinstance(group, dict):
-            settings.append({**group, "params": len(params)})
-    if settings and all("lr" in group for group in settings):
+    groups = as_groups(workload.groups(model) if workload.groups else model.parameters())
+    if groups and all("lr" in group for group in groups):
         raise LabError("every parameter group has its own lr, so leave one out to be tuned")
-    return without_addresses(repr(settings or len(groups)))
+    return _described(groups, model)
 
 
-def _summary(data: Data, first: list[Any]) -> str:
-    length = "unknown"
-    if isinstance(data, Sized):
-        with suppress(TypeError):  # a DataLoader over a stream has __len__, and raises in it
-            length = str(len(data))
-    return f"{length} batches that start with {digest(first)}"
+def _described(params: ParamsT, model: nn.Module) -> str:
+    """Each group's settings, and a digest of which parameters it has and which of them train."""
+    names: dict[Tensor, Any] = {x: (name, x.requires_grad) for name, x in model.named_parameters()}
+    described = []
+    for group in as_groups(params):
+        members = [names.get(param_of(item)) for item in group["params"]]
+        if not all(members):
+            raise LabError("groups must return parameters of the model that it is given")
+        described.append(group | {"params": digest([members])})
+    return without_addresses(repr(described))

@@ -11,12 +11,15 @@ from headway.lab.errors import LabError
 # For keys such as "validation/loss", a value at each evaluation. None stands for no number.
 type Curves = dict[str, list[Any]]
 
+# A final run has the best settings and a fresh seed. Its replicate has one search's winner instead.
+type Phase = Literal["tuning", "final", "replicate"]
+
 REDO = "delete it to redo that run"
 
 
 @dataclass(frozen=True)
 class RunSpec:
-    phase: Literal["tuning", "final"]
+    phase: Phase
     contender: str
     point: Point
     seed: int
@@ -55,7 +58,7 @@ class Run:
 
 def check_run(run: Run, path: Path, is_in_place: bool, objective: str, judged_on: str) -> None:
     """Refuse a record, read from `path`, that a report could not be made from."""
-    roles = {"validation", judged_on if run.spec.phase == "final" else "validation"}
+    roles = {"validation", "validation" if run.spec.phase == "tuning" else judged_on}
     scores = [run.curves.get(f"{x}/{name}", [None]) for x in roles for name in ("loss", objective)]
     lengths = {len(run.steps), len(run.seconds), *map(len, run.curves.values())}
     if not is_in_place:

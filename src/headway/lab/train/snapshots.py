@@ -27,7 +27,8 @@ class Snapshots:
 
     def save(self, state: dict[str, Any]) -> None:
         assert self._path is not None
-        with writing_whole(self._path) as file:
+        # Failing, as on a full disk, only costs time. Torch reports that as a RuntimeError.
+        with suppress(OSError, RuntimeError), writing_whole(self._path) as file:
             torch.save(state | {"generators": generator_states(self._device)}, file)
         self._last = monotonic()
 

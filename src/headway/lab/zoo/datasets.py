@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -69,7 +70,16 @@ class Source:
             raise LabError(
                 f"pass --data with a folder that holds {path.name}: karpathy/char-rnn's input.txt"
             )
-        text = path.read_text("utf-8-sig", errors="replace")
+        try:
+            text = path.read_text("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise LabError(
+                f"{path} is not UTF-8 ({error.reason}); save it again as UTF-8"
+            ) from None
+        if "\0" in text:  # which UTF-16 and UTF-32 without a mark decode to
+            raise LabError(
+                f"{path} has zero bytes, so it is not UTF-8 text; save it again as UTF-8"
+            )
         if len(text) == _SHAKESPEARE_LENGTH:
             return text, ""
         if not self.partial or len(text) < 3000:
@@ -84,8 +94,11 @@ class Source:
             noise = torch.Generator().manual_seed(len(split))
             pixels = torch.randint(256, (40, *kind.shape), generator=noise, dtype=torch.uint8)
             return pixels, torch.arange(40) % kind.classes
-        path = self._find(kind, split)
-        images, labels = _decode_once(path, kind)
+        path, *others = paths = self._find(kind, split)
+        images, labels = map(
+            np.concatenate, zip(*(_decode_once(x, kind) for x in paths), strict=True)
+        )
+        path = path.with_name(f"{split}-*.parquet") if others else path
         problem = None
         if labels.min() < 0 or labels.max() >= kind.classes:
             problem = f"its labels run from {labels.min()} to {labels.max()}"
@@ -102,15 +115,26 @@ class Source:
             )
         return torch.from_numpy(images), torch.from_numpy(labels)
 
-    def _find(self, kind: ImageSet, split: Split) -> Path:
+    def _find(self, kind: ImageSet, split: Split) -> list[Path]:
+        """The split's shards, in order."""
         name = f"{split}-00000-of-00001.parquet"
         if self.folder is None:
-            return _download(kind, name)
+            return [_download(kind, name)]
         root = self.folder.expanduser()
         for folder in root / kind.folder, root:
-            if (folder / name).is_file():
-                return folder / name
+            if paths := sorted(folder.glob(f"{split}-[0-9]*-of-[0-9]*.parquet")):
+                return _whole_set(paths)
         raise LabError(f"{kind.title} is missing: no {name} in {root} or in {root / kind.folder}")
+
+
+def _whole_set(shards: list[Path]) -> list[Path]:
+    """Their names may end in a hash, as older uploads' do."""
+    numbered = {x: m for x in shards if (m := re.fullmatch(r"\w+-(\d+)-of-(\d+)(-\w+)?", x.stem))}
+    places = [(int(match[1]), int(match[2])) for match in numbered.values()]
+    if not places or places != [(index, len(places)) for index in range(len(places))]:
+        names = ", ".join(shard.name for shard in shards)
+        raise LabError(f"{shards[0].parent} lacks a shard, or mixes two sets of them: {names}")
+    return list(numbered)
 
 
 def _download(kind: ImageSet, name: str) -> Path:
@@ -152,7 +176,8 @@ def _decode(path: Path, content: bytes, kind: ImageSet) -> Arrays:
         zip(*(table[name].to_pylist() for name in kind.columns), strict=True)
     ):
         try:
-            image = np.asarray(Image.open(io.BytesIO(cell["bytes"])))
+            encoded = cell if isinstance(cell, bytes) else cell["bytes"]
+            image = np.asarray(Image.open(io.BytesIO(encoded)))
             pixels = np.atleast_3d(image).transpose(2, 0, 1)
             labels[row] = label
         except (OSError, SyntaxError, TypeError, KeyError, ValueError):
