@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -162,6 +163,41 @@ def test_awkward_gradients_of_every_size(engine, state_dtype, kind):
             optimizer.step()
     compact, exact = params
     assert ((compact - exact).norm(dim=1) / exact.norm(dim=1)).max() < 0.06
+
+
+@pytest.mark.parametrize(
+    ("name", "refused", "allowed"),
+    [
+        ("AdamT", {"betas": (0.9, 0.8)}, {"betas": (0.9, 0.81)}),
+        (
+            "AdamT",
+            {"betas": (0.9, 0.85), "phis": (1, 0.5)},
+            {"betas": (0.9, 0.9), "phis": (1, 0.5)},
+        ),
+        ("AdamT", {"betas": (0.99, 0.95)}, {"betas": (0.99, 0.9801), "amsgrad": True}),
+        ("AdamaxT", {"betas": (0.9, 0.85)}, {"betas": (0.9, 0.9)}),
+        ("AdaBound", {"betas": (0.9, 0.5)}, {"betas": (0.7, 0.5)}),
+    ],
+)
+@pytest.mark.long
+def test_8_bits_follow_float32_up_to_the_betas_that_are_refused(engine, name, refused, allowed):
+    build = partial(getattr(headway, name), engine=engine, eps=1e-20)
+    with pytest.raises(ValueError, match=r"8-bit state needs β₂ to be at least.*bfloat16"):
+        build(parameters(), **refused, state_dtype=torch.int8)
+    params = [torch.zeros(2000, requires_grad=True) for _ in range(2)]
+    compact, exact = (
+        build([x], **allowed, state_dtype=y)
+        for x, y in zip(params, (torch.int8, None), strict=True)
+    )
+    for seed in range(200):
+        base, dice = noise([(2000,)] * 2, seed)
+        params[0].grad = params[1].grad = (base + 1) * (1e-9 + (dice > 2.3))  # long silences
+        compact.step()
+        exact.step()
+    assert (params[0] - params[1]).norm() < 0.15 * params[1].norm()
+    compact.param_groups[0].update(refused)  # as a scheduler might
+    with pytest.raises(ValueError, match="8-bit state needs"):
+        compact.step()
 
 
 def test_replicas_threads_and_resumes_agree_bit_for_bit(narrow, set_threads):

@@ -309,3 +309,42 @@ def test_sharded_arrays_and_an_orbax_round_trip_without_torch(tmp_path):
     """
     devices = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     assert run_python(script, tmp_path, env=devices) == "4 False\n"
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_finite_spike_gives_finite_updates(name):
+    optimizer, params = getattr(ours, name)(0.1), jnp.ones(3)
+    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    for grad in params, jnp.array([3e19, 1e21, 1e30]), params, params:
+        updates, state = update(grad, state, params)
+        assert jnp.isfinite(updates).all()
+
+
+@pytest.mark.slow
+def test_state_that_is_sharded_apart_and_norms_inside_shard_map():
+    script = f"""
+        import itertools, jax, numpy as np, headway.optax as ours
+        grads = np.random.default_rng(0).normal(size=(2, 8, 4)).astype("float32")
+
+        def run(optimizer, state_spec=None, grad_spec=None, wrap=jax.jit):
+            state = optimizer.init(jax.device_put(grads[0], state_spec))
+            for grad in jax.device_put(list(grads), grad_spec):
+                updates, state = wrap(optimizer.update)(grad, state, grad)
+            return updates
+
+        expected = {{name: run(getattr(ours, name)(0.1)) for name in {NAMES}}}
+        jax.set_mesh(jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,)))
+        rows = jax.P("rows")
+        for name, specs in itertools.product(expected, itertools.permutations([rows, jax.P()])):
+            for wrap in jax.jit, lambda x: x:
+                actual = run(getattr(ours, name)(0.1), *specs, wrap)
+                np.testing.assert_allclose(actual, expected[name], rtol=1e-5)
+
+        def two_steps(first, second):
+            optimizer = ours.acutum(0.1)
+            return optimizer.update(second, optimizer.update(first, optimizer.init(first))[1])[0]
+
+        actual = jax.shard_map(two_steps, out_specs=rows)(*jax.device_put(list(grads), rows))
+        np.testing.assert_allclose(actual, expected["acutum"], rtol=1e-5)
+    """
+    run_python(script, env=os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"})

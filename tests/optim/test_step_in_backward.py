@@ -74,6 +74,19 @@ def test_a_second_gradient_in_one_step_is_refused(reentrant):
         x.sum().backward()
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("stop", [torch.Tensor.detach, lambda weight: weight.data])
+def test_recomputing_with_a_weight_that_has_been_updated_is_refused(reentrant, stop):
+    weight, inputs = parameters([(3, 3), (3,)])
+    headway.StepInBackward(optimizer := headway.AdamT([weight]))
+    hidden = checkpoint(lambda x: (x @ stop(weight)).tanh(), inputs, use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match="already updated"):
+        (hidden @ weight).sum().backward()
+    assert weight.norm() > 0  # outside backward, it can be read
+    optimizer.step()
+    assert type(weight) is nn.Parameter
+
+
 def test_loading_a_checkpoint_abandons_a_step_that_has_begun():
     (param,) = parameters([(3,)])
     headway.StepInBackward(optimizer := headway.AdamT([param]))

@@ -59,7 +59,7 @@ def main(name, settings):
         whole, numbers = optimizer.rule.read(
             optimizer.defaults | {"max_grad_norm": clips * 1.0 or None}
         )
-        for program in whole.stages[:2] if whole.stages else [whole]:
+        for program in whole.stages[:3] if whole.stages else [whole]:
             for label in ["float32"] if clips else FORMATS:
                 if label != "int8-state" or program.ratios:
                     build(program, len(numbers) + clips, label, capturable=clips)

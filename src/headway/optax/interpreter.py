@@ -39,6 +39,7 @@ _OPS: dict[str, Callable[..., Any]] = {
     "maximum": jnp.maximum,
     "minimum": jnp.minimum,
     "at_least": jnp.maximum,
+    "unless_overflowed": lambda x: jnp.where(jnp.isfinite(x), x, 0),
     "if_less": lambda x, limit, then, otherwise: jnp.where(x < limit, then, otherwise),
     "lerp": lambda start, end, weight: (
         jnp.where(weight < 0.5, start, end) + (weight - (weight >= 0.5)) * (end - start)
@@ -54,14 +55,14 @@ def step(
     leaves, numbers = [], list(numbers)
     for row in rows:
         dtype = jnp.result_type(jnp.float32, *row[1:-1] or row)
-        values = (_as_real(jnp.asarray(x, dtype)) for x in row)
+        values = map(_as_real, _placed_alike([jnp.asarray(x, dtype) for x in row]))
         columns = dict(zip(program.columns, values, strict=False))
         leaves.append(_Leaf(program, columns, numbers, count, scalars[columns["grad"].dtype]))
     if program.clips:
-        numbers.append(_sqrt(sum(jnp.sum(leaf.columns["grad"] ** 2) for leaf in leaves)))
+        numbers.append(_sqrt(sum(_sum_of_squares(leaf.columns["grad"]) for leaf in leaves)))
 
     for norm in program.norms:
-        squares = [jnp.sum(leaf[norm.args[0]] ** 2) for leaf in leaves]
+        squares = [_sum_of_squares(leaf[norm.args[0]]) for leaf in leaves]
         total = sum(squares) if program.is_global else None
         for leaf, own in zip(leaves, squares, strict=True):
             leaf[norm] = _sqrt(own if total is None else total)
@@ -88,6 +89,7 @@ class _Leaf(dict[Value, Any]):
     ) -> None:
         self.columns, self._numbers, self._count, self._shared = columns, numbers, count, shared
         self._blends = {x.args[:2]: x for x in program.outputs if x.op == "lerp"}
+        self._squares = {terms: x for x in program.outputs if (terms := _added_and_lost(x))}
 
     def __missing__(self, value: Value) -> Any:
         if value in self._shared:
@@ -119,7 +121,36 @@ class _Leaf(dict[Value, Any]):
                 blend = self._blends[value.args[::-1]]
                 if isinstance(weight := self[blend.args[2]], float) and weight <= 0.5:
                     return (self[value.args[0]] - self[blend]) * (1 / (1 - weight))
+            case "sub" if value.args in self._squares:
+                added, lost = value.args  # likewise, for `Holt.smooth_square`
+                if isinstance(weight := self[lost.args[1]], float) and weight <= 0.5:
+                    # Written afresh, or XLA would keep `added` in an array for its two uses.
+                    x, factor = (self[arg] for arg in added.args[0].args)
+                    level = self[self._squares[value.args]]
+                    return x * (factor / (1 - weight)) * x - weight / (1 - weight) * level
         return _OPS[value.op](*(self[arg] for arg in value.args))
+
+
+def _added_and_lost(level: Value) -> tuple[Value, ...] | None:
+    match level:
+        case Value("add", (Value("sub", (_, Value("mul", (kept, _)) as lost)), added)):
+            return (added, lost) if kept.op == "unless_overflowed" else None
+    return None
+
+
+def _placed_alike(row: Sequence[Any]) -> Sequence[Any]:
+    """On a mesh with explicit axes, `where` needs what arithmetic works out by itself."""
+    if len({jax.typeof(x).sharding.spec for x in row}) == 1:
+        return row
+    common = jax.eval_shape(lambda *arrays: sum(arrays), *row).sharding
+    return [jax.sharding.reshard(x, common) for x in row] if common.mesh.explicit_axes else row
+
+
+def _sum_of_squares(x: jax.Array) -> jax.Array:
+    """Inside `shard_map`, over all the shards."""
+    axes = tuple(jax.typeof(x).manual_axis_type.varying)
+    total: jax.Array = jax.lax.psum(jnp.sum(x**2), axes) if axes else jnp.sum(x**2)
+    return total
 
 
 def _is_bias(difference: Value) -> bool:

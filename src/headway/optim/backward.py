@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
+from torch.utils.module_tracker import ModuleTracker
 
 from headway.optim.base import RuleOptimizer
 from headway.optim.step import hooks
@@ -14,6 +16,7 @@ from headway.optim.step.groups import name_of
 from headway.optim.step.partitions import is_flattened_by_fsdp1
 from headway.optim.step.run import run_eagerly, step_one
 
+_TRACKER = ModuleTracker()  # which tells whether a backward pass is under way
 _ACCUMULATE = "accumulate inside paused(), and use use_reentrant=False for checkpointing"
 
 
@@ -86,8 +89,10 @@ class StepInBackward:
         run_eagerly(
             partial(step_one, optimizer._config(), groups, optimizer.state, index, at), optimizer
         )
-        optimizer.stepped_early.add(param)
+        optimizer.stepped_early[param] = type(param)
         param.grad = _SpentGradient.like(param.grad)
+        if type(param) is Parameter:
+            param.__class__ = _UpdatedParameter
 
     def _check_settings_held(self, *_: object) -> None:
         used, self._settings, optimizer = self._settings, [], self._optimizer
@@ -129,6 +134,25 @@ class _SpentGradient(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return "<a gradient that StepInBackward has used and freed>"
+
+
+class _UpdatedParameter(Parameter):
+    """A parameter's class from its early update until `step`.
+
+    Autograd knows nothing of a use through `detach()`, so checkpointing could recompute that use
+    after the update, with the new weights.
+    """
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **kwargs or {})
+        is_value = isinstance(result, Tensor) and not isinstance(result, _SpentGradient)
+        if is_value and _TRACKER.is_bw and torch.is_grad_enabled():
+            _refuse("a checkpointed region read a weight that backward() had already updated")
+        return result
 
 
 def _refuse(reason: str) -> NoReturn:

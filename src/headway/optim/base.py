@@ -106,7 +106,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         checkpoint.check_settings(self.rule, defaults)
         self.engine, self.projection, self.state_dtype = engine, projection, state_dtype
         self.grad_norm: Tensor | None = None
-        self.stepped_early: set[Tensor] = set()  # by `StepInBackward`, since the last `step`
+        # Those that `StepInBackward` has updated since the last `step`, each with its own class.
+        self.stepped_early: dict[Tensor, type[Tensor]] = {}
         self.is_partitioned = partitions.is_built_by_zero()
         self._config()
         super().__init__(params, defaults)
@@ -182,7 +183,9 @@ class RuleOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, or raise ValueError if one of its settings is out of range."""
         if isinstance(param_group, dict):  # anything else gets torch's error
-            checkpoint.check_settings(self.rule, self.defaults | param_group)
+            checkpoint.check_settings(self.rule, settings := self.defaults | param_group)
+            if self.state_dtype == torch.int8:
+                self.rule.read(settings)[0].check_8_bit(settings)
             for name in ("engine", "projection", "state_dtype"):
                 # ZeroRedundancyOptimizer repeats the constructor's arguments in each group.
                 if param_group.pop(name, own := getattr(self, name)) != own:
@@ -208,7 +211,9 @@ class RuleOptimizer(torch.optim.Optimizer):
         # Torch would cast the state and check no shapes, so it gets the groups alone. Going
         # through hooks puts this after the user's pre-hooks and before their post-hooks.
         def take_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            state.update(checkpoint.read_state(saved, self._config(), self.param_groups))
+            state.update(
+                checkpoint.read_state(saved, self._config(), self.param_groups, self.state)
+            )
             return {**saved, "state": {}}
 
         with (
@@ -223,7 +228,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             name: getattr(self, name)
             for name in ("engine", "projection", "state_dtype", "grad_norm")
         }
-        return super().__getstate__() | kept | {"stepped_early": set()}
+        return super().__getstate__() | kept | {"stepped_early": {}}
 
     def _update(self) -> None:
         if self._check_predecessor:
@@ -233,11 +238,11 @@ class RuleOptimizer(torch.optim.Optimizer):
             self.grad_norm = norm
 
     def _end_early_steps(self) -> bool:
-        """Take away what `StepInBackward` left in place of gradients, and tell if there was any."""
+        """Take away the guards that `StepInBackward` has set, and tell if there were any."""
         if not self.stepped_early:
             return False
-        for param in self.stepped_early:
-            param.grad = None
+        for param, kind in self.stepped_early.items():
+            param.__class__, param.grad = kind, None
         self.stepped_early.clear()
         return True
 

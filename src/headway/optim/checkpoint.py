@@ -13,7 +13,7 @@ from headway.engines.state.creation import copy_slot, in_dtypes, step_count
 from headway.engines.tensors.checks import MisfitError, check_slot
 from headway.engines.tensors.dtypes import slot_dtypes
 from headway.optim.step.config import Config
-from headway.optim.step.groups import Group, name_of
+from headway.optim.step.groups import Group, State, name_of
 from headway.rules.trace.program import Program
 from headway.rules.trace.rule import Rule
 from headway.rules.trace.settings import FLAG
@@ -40,7 +40,7 @@ def has_8_bit_state(group: Mapping[str, Any], state: Mapping[Any, Any]) -> bool:
 
 
 def read_state(
-    checkpoint: Mapping[str, Any], config: Config, groups: Sequence[Group]
+    checkpoint: Mapping[str, Any], config: Config, groups: Sequence[Group], current: State
 ) -> dict[Any, Any]:
     """Each parameter's saved state, sharing nothing with `checkpoint`; ValueError on a mismatch."""
     rule = config.rule
@@ -77,7 +77,27 @@ def read_state(
                     state[param] = _copy_state(values, param, program, config.state_dtype)
             except MisfitError as misfit:
                 raise ValueError(f"in the checkpoint, {name_of(param, groups)} {misfit}") from None
+    _check_nothing_was_left_out(saved_groups, groups, state, current)
     return state
+
+
+def _check_nothing_was_left_out(
+    saved_groups: Sequence[Group], groups: Sequence[Group], read: State, current: State
+) -> None:
+    """For distributed checkpoints, which list parameters by name.
+
+    Torch reads only the state that the optimizer has already, and makes none for it while any
+    parameter holds a gradient.
+    """
+    for saved, group in zip(saved_groups, groups, strict=True):
+        for key, param in zip(saved["params"], group["params"], strict=True):
+            is_lacking = isinstance(key, str) and param.requires_grad and param not in read
+            if is_lacking and not (current.get(param) and any(read.values())):
+                raise ValueError(
+                    f"the distributed checkpoint gave no state for {key!r}, as happens when the "
+                    "optimizer has none to read it into; load into a new optimizer, and call "
+                    "zero_grad() before get_optimizer_state_dict"
+                )
 
 
 def _check_group(saved: Any, group: Group, index: int, rule: Rule) -> None:

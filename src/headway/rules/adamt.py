@@ -33,7 +33,7 @@ def adamt(
         restart_trends(state, "exp_avg_sq", "exp_avg", "exp_avg_sq")
     first, second = (Holt(*rates, t, trend) for rates in zip(betas, gammas, phis, strict=True))
     m = first.smooth(state, "exp_avg", grad)
-    v = abs(second.smooth(state, "exp_avg_sq", grad * grad, floor=trend_floor))
+    v = abs(second.smooth_square(state, "exp_avg_sq", grad, floor=trend_floor))
     if amsgrad:
         v = state["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], v)
 

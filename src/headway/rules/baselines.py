@@ -1,7 +1,7 @@
 """The two baselines of the Acutum paper that torch lacks, with Adam's bias corrections."""
 
 from headway.rules.decay import add_decay
-from headway.rules.holt import ratios_of_mean
+from headway.rules.holt import Holt, ratios_of_mean
 from headway.rules.trace.rule import Rule
 from headway.rules.trace.settings import (
     NON_NEGATIVE,
@@ -20,7 +20,7 @@ def _moments(
 ) -> tuple[Value, Value, Value]:
     """Adam's m and v, and the factor that corrects m / √v for their bias."""
     m = state["exp_avg"] = lerp(state["exp_avg"], grad, 1 - betas[0])
-    v = state["exp_avg_sq"] = lerp(state["exp_avg_sq"], grad * grad, 1 - betas[1])
+    v = Holt(betas[1], 0.0, 0.0, t, trend=False).smooth_square(state, "exp_avg_sq", grad)
     return m, v, sqrt(1 - betas[1] ** t) / (1 - betas[0] ** t)
 
 

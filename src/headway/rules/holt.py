@@ -1,15 +1,29 @@
 """Holt's damped trend, in place of an optimizer's exponential moving average."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from headway.rules.trace.program import Ratio
-from headway.rules.trace.symbols import Operand, Value, at_least, lerp
+from headway.rules.trace.symbols import Operand, Value, at_least, lerp, unless_overflowed
 from headway.rules.trace.tracing import State
 
 
 def ratios_of_mean(name: str, base: str, root: bool = True) -> dict[str, Ratio]:
-    """8-bit forms for a smoothed gradient and its trend, beside a slot that holds its size."""
-    return {name: Ratio(base, -8, root), f"{name}_trend": Ratio(base, -11, root)}
+    """8-bit forms for a gradient's mean at β₁ and its trend, beside its size or square at β₂."""
+
+    def objection(settings: Mapping[str, Any]) -> str | None:
+        """A mean that outlasts its base would grow past the largest code."""
+        first, second = settings["betas"]
+        phi = settings["phis"][0] if "phis" in settings else settings.get("phi", 0)
+        if not all(getattr(x, "is_cpu", True) for x in (first, second, phi)):
+            return None  # reading it would wait for its device
+        lasts = float(first * max(first, phi if settings.get("trend") else 0))  # its decay, squared
+        if second >= (least := lasts if root else lasts**0.5) - 1e-9:
+            return None
+        return f"needs β₂ to be at least {least:.4g} with β₁ = {first:.4g}, but it is {second:.4g}"
+
+    return {name: Ratio(base, -8, root, objection), f"{name}_trend": Ratio(base, -11, root)}
 
 
 def ratios_of_square(name: str) -> dict[str, Ratio]:
@@ -39,23 +53,41 @@ class Holt:
     def smooth(self, state: State, name: str, x: Value, floor: bool = False) -> Value:
         """Fold `x` into `state[name]` and its trend, and return the estimate times `bias`.
 
-        `floor` is for series of squares: it keeps a falling trend from dragging the estimate
-        through zero.
+        `floor` is for series that are never negative: it keeps a falling trend from dragging the
+        estimate through zero.
         """
-        beta, gamma, phi = self.beta, self.gamma, self.phi
         if not self.trend:
-            state[name] = lerp(state[name], x, 1 - beta)
+            state[name] = lerp(state[name], x, 1 - self.beta)
             return state[name]
-
         # The paper's recurrence in error-correction form, where `level′ − level` cannot cancel.
-        level, damped = state[name], phi * state[f"{name}_trend"]
+        level, damped = state[name], self.phi * state[f"{name}_trend"]
         forecast = level + damped
-        trend = damped + (1 - beta) * (1 - gamma) * (x - forecast)
-        level = lerp(forecast, x, 1 - beta)
+        trend = damped + (1 - self.beta) * (1 - self.gamma) * (x - forecast)
+        return self._estimate(state, name, lerp(forecast, x, 1 - self.beta), trend, floor)
+
+    def smooth_square(
+        self, state: State, name: str, x: Value, floor: bool = False, scale: Operand = 1.0
+    ) -> Value:
+        """`smooth` for `scale` times x², which gives no NaN however large a finite `x` is.
+
+        As in torch, the square is weighted before it can overflow, and a level that overflows all
+        the same stays infinite, so that its element stops moving.
+        """
+        added, forecast = (1 - self.beta) * scale * x * x, state[name]
+        if self.trend:
+            forecast += (damped := self.phi * state[f"{name}_trend"])
+        lost = (1 - self.beta) * unless_overflowed(forecast)
+        if not self.trend:
+            state[name] = forecast - lost + added
+            return state[name]
+        trend = unless_overflowed(damped + (1 - self.gamma) * (added - lost))
+        return self._estimate(state, name, forecast - lost + added, trend, floor)
+
+    def _estimate(self, state: State, name: str, level: Value, trend: Value, floor: bool) -> Value:
+        beta, gamma, phi = self.beta, self.gamma, self.phi
         if floor:
             trend = at_least(trend, (beta - 1) * level)
         state[name], state[f"{name}_trend"] = level, trend
-
         trend_bias = (1 - gamma) * (1 - (gamma * phi) ** self.t) / (1 - gamma * phi)
         estimate = level + self.bias / trend_bias * trend
         return at_least(estimate, 0.5 * level) if floor else estimate

@@ -43,9 +43,9 @@ def rmspropt(
         # Torch's E[g²] − E[g]² is the moving average of this square, which the floor can guard.
         surprise = grad - holt.forecast(state, "grad_avg")
         holt.smooth(state, "grad_avg", grad)
-        v = holt.smooth(state, "variance", alpha * surprise * surprise, trend_floor)
+        v = holt.smooth_square(state, "variance", surprise, trend_floor, scale=alpha)
     else:
-        v = holt.smooth(state, "square_avg", grad * grad, trend_floor)
+        v = holt.smooth_square(state, "square_avg", grad, trend_floor)
     direction = grad / (sqrt(abs(v)) + eps)
     if momentum is not None:
         direction = accumulate(state, direction, momentum)
@@ -94,9 +94,9 @@ def adadeltat(
     if trend and trend_floor:
         restart_trends(state, "square_avg", "square_avg", "acc_delta")
     holt = Holt(rho, gamma, phi, t, trend)
-    v = holt.smooth(state, "square_avg", grad * grad, trend_floor)
-    delta = sqrt((abs(holt.forecast(state, "acc_delta")) + eps) / (abs(v) + eps)) * grad
-    holt.smooth(state, "acc_delta", delta * delta, trend_floor)
+    v = holt.smooth_square(state, "square_avg", grad, trend_floor)
+    delta = sqrt(abs(holt.forecast(state, "acc_delta")) + eps) / sqrt(abs(v) + eps) * grad
+    holt.smooth_square(state, "acc_delta", delta, trend_floor)
     return param - lr * delta
 
 

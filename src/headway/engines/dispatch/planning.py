@@ -21,6 +21,7 @@ class Plan(NamedTuple):
 
     batches: Sequence[Batch]
     jobs: list[Job]
+    is_one_call: bool  # if so, no interrupt can leave it half done
 
     def run(self) -> None:
         must_pool = False
@@ -51,7 +52,7 @@ def plan(step: Validated, grad_norm: Tensor | None = None) -> Plan:
     for batch in batches:
         if stages := batch.program.stages:
             jobs.append(MatrixJob(batch, stages, partial(_run_stage, engine=step.engine)))
-    return Plan(batches, jobs)
+    return Plan(batches, jobs, len(jobs) == 1 and bool(step.table and step.table.is_one_call))
 
 
 def gradient_norm(checked: Sequence[Batch], engine: str) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from headway.engines.fused.survey import Integers, count_step
+from headway.engines.fused.survey import Integers
 from headway.engines.fused.table import Table
 from headway.engines.tensors.batch import Batch
 from headway.engines.tensors.norms import Squares
@@ -27,13 +27,13 @@ class FusedJob[T: Table](ABC):
                 written += column
         torch.autograd.graph.increment_version(written)  # autograd cannot see raw writes
         self._update(squares)
-        count_step(self._table.cells)
 
     @abstractmethod
     def measure(self, squares: Squares) -> None: ...
 
     @abstractmethod
-    def _update(self, squares: Squares | None) -> None: ...
+    def _update(self, squares: Squares | None) -> None:
+        """Write the new values, and count the step."""
 
     @property
     def _rows(self) -> slice | Integers:

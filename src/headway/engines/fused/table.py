@@ -25,6 +25,7 @@ class Table(ABC):
     """
 
     device_type: ClassVar[str]
+    is_one_call: ClassVar[bool] = False  # whether its job's update never returns to Python midway
     has_float16: ClassVar[bool] = True
 
     def __init__(self, batches: Sequence[Batch], shared: Collection[int] = ()) -> None:

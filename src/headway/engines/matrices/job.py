@@ -1,4 +1,6 @@
-"""Runs a program that orthogonalizes: its two element-wise stages, and matrix products between.
+"""Runs a program that orthogonalizes: its element-wise stages, and matrix products between.
+
+The products need the most memory, so they come before anything is written.
 
 Matrices of one shape form a stack, and stacks go through in waves of bounded size. Both go by the
 whole tensors, so that they are the same on every rank.
@@ -46,20 +48,23 @@ class MatrixJob(NamedTuple):
         """A rule that orthogonalizes takes no norms."""
 
     def run(self, squares: Squares | None) -> None:
-        batch, (before, after, precision) = self.batch, self.stages
+        batch, (before, state, after, precision) = self.batch, self.stages
         for wave in _waves(batch):
             part = batch.select(list(chain(*wave)))
             params, *slots, grads, steps = part.columns
             with torch.inference_mode(False):
                 stacks = [_empty_stack(batch.params[rows[0]], len(rows)) for rows in wave]
                 matrices = [matrix for stack in stacks for matrix in stack.unbind()]
-                spare_counts = list(torch._foreach_add(steps, 0))  # only the last stage may count
+                spare = [
+                    list(torch._foreach_add(steps, 0)) for _ in range(2)
+                ]  # counts for early stages
 
-            columns = [matrices, *slots, grads, spare_counts]
+            columns = [matrices, *slots, grads, spare[0]]
             self.run_stage(part._replace(program=before, columns=columns))
             for stack, rows in zip(stacks, wave, strict=True):
                 whole = partial(orthogonalize, precision=precision)
                 stack.copy_(on_whole_tensors(whole, stack, batch.owners[rows[0]]))
+            self.run_stage(part._replace(program=state, columns=[params, *slots, grads, spare[1]]))
             self.run_stage(part._replace(program=after, columns=[params, matrices, steps]))
 
 

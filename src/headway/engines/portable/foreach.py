@@ -39,6 +39,7 @@ def if_less(*args: Tensor | float) -> Tensor:
 _UNFUSED_OPS: dict[str, Callable[..., Tensor]] = {
     "as_float": lambda x: x.view(torch.float32),
     "if_less": if_less,
+    "unless_overflowed": lambda x: x.nan_to_num(0.0, 0.0),
 }
 
 

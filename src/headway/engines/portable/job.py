@@ -27,6 +27,7 @@ class _Chunk(NamedTuple):
     rows: slice
     first: int
     columns: Columns
+    is_last: bool = True  # of its row's pieces
 
 
 def portable_jobs(batch: Batch) -> list["PortableJob"]:
@@ -69,10 +70,10 @@ class PortableJob:
                 run_joined(program.outputs, chunk.columns, written, known, firsts, t)
             else:
                 self._run_in_place(chunk.columns, known)
-            if t % _SWEEP_EVERY == 0 and self._like.is_cpu:
+            if t % _SWEEP_EVERY == 0 and self._like.is_cpu and not program.needs_denormals:
                 _sweep_denormals([slot for column in written[1:] for slot in column])
-        if program.steps:
-            torch._foreach_add_(batch.steps, 1)
+            if program.steps and chunk.is_last:  # now, in case a later chunk runs out of memory
+                torch._foreach_add_(batch.steps[chunk.rows], 1)
 
     def _run_in_place(self, columns: Columns, scalars: dict[Value, Any]) -> None:
         names, loaded = ("param", *self._program.slots), self._load(columns)
@@ -127,8 +128,11 @@ def _cut(batch: Batch) -> Iterator[_Chunk]:
             continue
         first = 0
         for piece in split([column[0] for column in columns], limit):
-            yield _Chunk(rows, first, {name: [x] for name, x in zip(names, piece, strict=False)})
-            first += piece[0].numel()
+            views, end = zip(names, piece, strict=False), first + piece[0].numel()
+            yield _Chunk(
+                rows, first, {name: [x] for name, x in views}, end == columns[0][0].numel()
+            )
+            first = end
 
 
 def _for_rows(scalars: dict[Value, Any], rows: slice) -> dict[Value, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from headway.engines.dispatch.choice import wanted
@@ -54,6 +55,8 @@ def _batches(
     config: Config, state: State, fresh: State, group: Group, params: list[Tensor], seeds: list[int]
 ) -> Iterator[Batch]:
     program, numbers = config.rule.read(group)
+    if config.state_dtype is torch.int8:
+        program.check_8_bit(group)
     grads = [grad for param in params if (grad := param.grad) is not None]
     if len(grads) < len(params) or len(set(map(id, params))) < len(params):
         params, seeds = _only(lambda param: param.grad is not None, params, seeds)

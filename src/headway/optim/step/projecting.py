@@ -13,10 +13,10 @@ from headway.optim.step.groups import Group
 
 def plan_projection(
     projection: Projection | None, groups: Sequence[Group], engine: str
-) -> Callable[[], None]:
+) -> Callable[[], None] | None:
     """Check the trainable parameters, and return what projects them."""
     if projection is None:
-        return lambda: None
+        return None
     everything = dict.fromkeys(param for group in groups for param in group["params"])
     params = [param for param in everything if param.requires_grad or param.grad is not None]
     if not isinstance(projection, Box | Ball):

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from headway.engines.dispatch.forking import call_fork_safely
-from headway.engines.dispatch.planning import gradient_norm, plan
+from headway.engines.dispatch.planning import Plan, gradient_norm, plan
 from headway.engines.dispatch.validation import Validated, validate
 from headway.engines.shards import wrappers
 from headway.engines.tensors.checks import MisfitError
-from headway.optim.step import capture, partitions
+from headway.optim.step import capture, modes, partitions
 from headway.optim.step.config import Config
 from headway.optim.step.gather import SEEDS_PER_GROUP, Gathered, gather
 from headway.optim.step.groups import Group, State, name_of
+from headway.optim.step.interrupts import signals_deferred
 from headway.optim.step.projecting import plan_projection
 
 
@@ -41,9 +42,7 @@ def step_all(
     grad_norm = gradient_norm(clipped, config.engine) if clipped else None
     planned = plan(step, grad_norm)
 
-    _adopt(state, gathered, step)
-    planned.run()
-    project()
+    _commit(state, gathered, step, planned, project)
     return grad_norm
 
 
@@ -53,9 +52,7 @@ def step_one(config: Config, groups: Sequence[Group], state: State, index: int, 
     gathered = gather(config, state, [(group, [group["params"][at]], SEEDS_PER_GROUP * index + at)])
     step = validate(gathered.batches, config.engine)
     capture.check(groups, step.batches, bool(gathered.fresh or step.repaired_state))
-    planned = plan(step)
-    _adopt(state, gathered, step)
-    planned.run()
+    _commit(state, gathered, step, plan(step), None)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -64,11 +61,31 @@ def run_eagerly(update: Callable[[], None], optimizer: torch.optim.Optimizer) ->
 
     It is not given the groups themselves, since the compiler would then guard on their settings.
     """
+    modes.check()
     try:
         with torch.set_grad_enabled(False):
             call_fork_safely(update)
     except MisfitError as misfit:
         raise RuntimeError(f"{name_of(misfit.param, optimizer.param_groups)} {misfit}") from None
+
+
+def _commit(
+    state: State,
+    gathered: Gathered,
+    step: Validated,
+    planned: Plan,
+    project: Callable[[], None] | None,
+) -> None:
+    """Whatever interrupts it, each parameter moves together with its state and its count."""
+    if planned.is_one_call and not (project or step.repaired_state):
+        state.update(gathered.fresh)
+        planned.run()
+        return
+    with signals_deferred():
+        _adopt(state, gathered, step)
+        planned.run()
+        if project:
+            project()
 
 
 def _adopt(state: State, gathered: Gathered, step: Validated) -> None:

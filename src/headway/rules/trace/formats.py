@@ -63,7 +63,7 @@ def _encode(
     stored = dict(values)
     for name, kind in formats.items():
         if kind == "bfloat16":
-            stored[name] = _round(values[name], 16, chance)
+            stored[name] = _round(values[name], 16, chance, program.needs_denormals)
         elif kind == "float16":
             stored[name] = _round_to_half(values[name], chance)
     for name, ratio in program.ratios.items():
@@ -89,12 +89,15 @@ def _unit(base: Value, ratio: Ratio) -> Value:
     return maximum((bits & 0x7FF00000) + shift, _SMALLEST_NORMAL)
 
 
-def _round(x: Value, dropped: int, chance: Operand) -> Value:
+def _round(x: Value, dropped: int, chance: Operand, has_denormals: bool = False) -> Value:
     """Drop low bits after adding `chance` times what the last bit kept is worth.
 
     Added as a float, it cannot carry a NaN into the sign bit as an integer could.
     """
-    power = as_float(as_bits(x) & -(1 << 23))
+    bits = as_bits(x) & -(1 << 23)
+    if has_denormals:  # which are spaced as the smallest normal numbers are
+        bits = maximum(bits & ~_SIGN, _SMALLEST_NORMAL) | (bits & _SIGN)
+    power = as_float(bits)
     return as_float(as_bits(x + power * (chance * 2.0 ** (dropped - 23))) & -(1 << dropped))
 
 

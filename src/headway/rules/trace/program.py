@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headway.rules.trace.symbols import Value
 
@@ -17,18 +17,21 @@ class Ratio:
     """Lets a slot be kept in 8 bits, measured against the slot `base`, or against its `root`.
 
     Sizes up to 2^(exponent + 15) times that are kept to about 6%, down to a step of
-    2^(exponent − 3) times it near zero. Larger ones are clipped.
+    2^(exponent − 3) times it near zero. Larger ones are clipped, so `objection` can refuse
+    settings under which they would arise: it gives the reason, or else None.
     """
 
     base: str
     exponent: int
     root: bool = False
+    objection: Callable[[Mapping[str, Any]], str | None] | None = None
 
 
 class Stages(NamedTuple):
-    """A program cut in two at the value that it orthogonalizes."""
+    """A program cut at the value that it orthogonalizes. Nothing is changed before that is done."""
 
-    before: "Program"  # updates the state, and writes that value in place of the parameter
+    before: "Program"  # writes that value in place of the parameter
+    state: "Program"  # updates the state alone
     after: "Program"  # updates the parameter, and reads the result in place of the gradient
     precision: str | None
 
@@ -46,6 +49,7 @@ class Program:
     steps: bool = False
     ratios: Mapping[str, Ratio] = field(default_factory=dict)
     clips: bool = False  # whether it takes the norm of all gradients, after its settings' numbers
+    needs_denormals: bool = False  # whether its result could change if they were flushed to zero
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
@@ -65,6 +69,11 @@ class Program:
         """The element-wise values that `norms` are taken of."""
         return tuple(norm.args[0] for norm in self.norms)
 
+    def check_8_bit(self, settings: Mapping[str, Any]) -> None:
+        for ratio in self.ratios.values():
+            if reason := ratio.objection and ratio.objection(settings):
+                raise ValueError(f"8-bit state {reason}; use state_dtype=torch.bfloat16")
+
     @cached_property
     def is_global(self) -> bool:
         """Whether the norms span all rows instead of one each."""
@@ -76,15 +85,19 @@ class Program:
         if not cuts:
             return None
         (cut,), (param, *slots) = cuts, self.outputs
-        before = Program((*cut.args, *slots), self.slots, True, self.ratios)
+        leaves = {x.name: x for x in schedule(self.outputs) if x.op == "tensor"}
+        before = replace(
+            self, outputs=(*cut.args, *(leaves.get(name, column(name)) for name in self.slots))
+        )
+        state = replace(self, outputs=(column("param"), *slots))
         after = Program(tuple(rewritten([param], {cut: column("grad")}.get)), (), True)
-        early, late = before.columns_read, after.columns_read
+        early, late = replace(self, outputs=(*cut.args, *slots)).columns_read, after.columns_read
         if self.norms or "param" in early or [name for name in late if name != "param"] != ["grad"]:
             raise TypeError(
                 "a rule that orthogonalizes takes no norms, and reads the parameter only after "
                 "that and all else only before"
             )
-        return Stages(before, after, cut.name or None)
+        return Stages(before, state, after, cut.name or None)
 
     def __post_init__(self) -> None:
         if not all(value.elementwise for value in (*self.outputs, *self.measured)):

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from headway.rules.trace.program import Program, Ratio
-from headway.rules.trace.settings import FLAG, Number, Setting
+from headway.rules.trace.settings import FLAG, TINY_EPS, Number, Setting
 from headway.rules.trace.symbols import Value, minimum
 from headway.rules.trace.tracing import State, trace_step
 
@@ -64,4 +64,5 @@ class Rule:
                 grad = grad * minimum(max_norm / (next(symbols) + 1e-6), 1.0)
             return self.update(param, -grad if maximize else grad, state, t, **arguments)
 
-        return replace(trace_step(update, self.ratios), clips=max_norm is not None)
+        program = trace_step(update, self.ratios)
+        return replace(program, clips=max_norm is not None, needs_denormals=TINY_EPS in forms)

@@ -13,6 +13,9 @@ from typing import Any, Protocol, runtime_checkable
 
 from headway.rules.trace.symbols import Value
 
+# The form of an `eps` too small to hide the root of a second moment that is denormal.
+TINY_EPS = object()
+
 
 @runtime_checkable
 class Setting(Protocol):
@@ -65,10 +68,10 @@ class Number:
         if self.skip_zero and number == 0:
             return None
         numbers.append(number)
-        return True
+        return TINY_EPS if number < 1e-10 and name == "eps" else True
 
     def bind(self, form: Any, symbols: Iterator[Value]) -> Any:
-        return next(symbols) if form is True else form
+        return next(symbols) if form is True or form is TINY_EPS else form
 
 
 @dataclass(frozen=True)

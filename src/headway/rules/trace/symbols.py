@@ -155,6 +155,11 @@ def is_positive(x: Value) -> Value:
     return _record("is_positive", x)
 
 
+def unless_overflowed(x: Value) -> Value:
+    """The element-wise `x`, or zero where it is +∞ or NaN. It must never be −∞."""
+    return _record("unless_overflowed", x)
+
+
 def lerp(start: Value, end: Value, weight: Operand) -> Value:
     """`start + weight * (end - start)`, measured from the nearer end so that both are exact."""
     if not (lift(start).elementwise and lift(end).elementwise):

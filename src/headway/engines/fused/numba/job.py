@@ -22,7 +22,7 @@ _CPU = torch.device("cpu")
 
 
 class NumbaTable(Table):
-    device_type = "cpu"
+    device_type, is_one_call = "cpu", True
     # An x86 without F16C would need a conversion routine that Numba does not link.
     has_float16 = not IS_X86 or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]
 
@@ -56,11 +56,12 @@ class NumbaJob(FusedJob[NumbaTable]):
         return squares
 
     def _launch(self, squares: Doubles, measure: bool, update: bool) -> None:
-        table, batches = self._table, []
+        table, batches, flush = self._table, [], True
         numbers: list[float] = []
         for batch, variants in zip(self._batches, table.variants, strict=True):
             kinds = 0 if batch.program.stages else table.kinds
             batches.append((len(numbers), _kernels(variants, kinds)[1]))
+            flush &= not batch.program.needs_denormals
             numbers += map(float, batch.numbers)
         blocks = table.taken + table.size // BLOCK
         launch(
@@ -72,6 +73,7 @@ class NumbaJob(FusedJob[NumbaTable]):
             np.zeros((blocks, table.norms)),
             measure,
             update,
+            flush,
             torch.get_num_threads(),
         )
 

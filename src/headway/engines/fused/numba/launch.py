@@ -24,6 +24,7 @@ from headway.engines.fused.survey import (
     SIZE,
     STEP,
     Integers,
+    count_step,
 )
 
 type Doubles = npt.NDArray[np.float64]
@@ -38,7 +39,7 @@ _UPDATE, _PASSES = int(Pass.UPDATE), len(Pass)
 ROW, OFFSET, MEASURER, UPDATER, COLUMNS, SETTINGS, TICK, BEGIN, END, SQUARES, SUMS = range(11)
 TASK_FIELDS = 11
 
-_FLUSH_TO_ZERO = 0x9F80  # x86's default MXCSR, plus FTZ
+_USUAL_MODE, _FLUSH_TO_ZERO = 0x1F80, 0x8000  # of x86's MXCSR
 
 
 @intrinsic
@@ -59,8 +60,8 @@ def _swap_float_mode(context: Any, mode: Any) -> Any:
 
 @cfunc(types.void(types.int64, types.int64, types.int64), _nrt=False)
 def _worker(begin: int, end: int, context: int) -> None:
-    """Run the tasks whose offsets lie in [begin, end). `context` holds (first task, kernel)."""
-    mode = _swap_float_mode(_FLUSH_TO_ZERO)
+    """Run the tasks whose offsets lie in [begin, end). `context` is (first task, kernel, mode)."""
+    mode = _swap_float_mode(np.int32(integers(context)[2]))
     address, kernel = integers(context)[0], integers(context)[1]
     task = integers(address)
     while task[OFFSET] < end:
@@ -85,9 +86,10 @@ def launch(
     sums: Doubles,
     measure: bool,
     update: bool,
+    flush: bool,
     threads: int,
 ) -> None:
-    """Measure the rows, or update them, or both.
+    """Measure the rows, or update them and count the step, or both. `flush` zeroes denormals.
 
     `squares` has each row's squared norms. Before measuring, they are zero unless the last step
     left them, and an update leaves those that the next can reuse. `tasks` and the zeroed `sums` are
@@ -127,6 +129,7 @@ def launch(
 
     # Rows that need measuring go in waves, so that updating them finds their data in the cache.
     context = tasks.ctypes.data + 8 * (count + 1) * TASK_FIELDS
+    integers(context)[2] = _USUAL_MODE + _FLUSH_TO_ZERO * flush
     first = 0
     while first < count:
         start, last = tasks[first, OFFSET], first + 1
@@ -146,3 +149,5 @@ def launch(
                     squares[tasks[block, ROW], norm] += sums[block, norm]
                     sums[block, norm] = 0
         first = last
+    if update:  # here, so that no interrupt can come between the two
+        count_step(table)

@@ -1,5 +1,6 @@
 """The rules' vocabulary as LLVM instructions."""
 
+import math
 import platform
 from contextlib import ExitStack
 from functools import reduce
@@ -34,6 +35,8 @@ def apply(builder: Any, op: str, args: list[Any]) -> Any:
             return builder.select(builder.fcmp_ordered("<", *args), args[1], x)
         case "is_positive":
             return builder.select(builder.fcmp_ordered(">", x, kind(0.0)), kind(1.0), kind(0.0))
+        case "unless_overflowed":
+            return builder.select(builder.fcmp_ordered("<", x, kind(math.inf)), x, kind(0.0))
         case "reciprocal":
             return builder.fdiv(kind(1.0), x)
         case "maximum" | "minimum":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headway.engines.fused.job import FusedJob
-from headway.engines.fused.survey import BATCH, DEVICE, KIND, Integers
+from headway.engines.fused.survey import BATCH, DEVICE, KIND, Integers, count_step
 from headway.engines.fused.table import Table
 from headway.engines.fused.triton.kernels import FIRST_SQUARE, NUMBERS
 from headway.engines.fused.triton.launch import IS_INTERPRETED, Form, Launch
@@ -39,6 +39,7 @@ class TritonJob(FusedJob[TritonTable]):
                 own = launch.empty(len(self._table.cells) * self._table.norms, torch.float64)
                 launch.measure(own)
             launch.update(own)
+        count_step(self._table.cells)
 
     def _launches_for(self, squares: Squares | None) -> list[Launch]:
         """Made on first use, which shows whether the norms are pooled."""

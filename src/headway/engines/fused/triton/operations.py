@@ -24,6 +24,7 @@ _FLOAT64 = _SHARED | {
     "minimum": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "at_least": "tl.where({0} < {1}, {1}, {0})",
     "is_positive": "({0} > 0).to({0}.dtype)",
+    "unless_overflowed": 'tl.where({0} < float("inf"), {0}, 0.0)',
     "if_less": "tl.where({0} < {1}, {2}, {3})",
     "lerp": "tl.where({2} < 0.5, {0}, {1}) + tl.where({2} < 0.5, {2}, {2} - 1.0) * ({1} - {0})",
 }
