@@ -89,7 +89,7 @@ class _Leaf(dict[Value, Any]):
     ) -> None:
         self.columns, self._numbers, self._count, self._shared = columns, numbers, count, shared
         self._blends = {x.args[:2]: x for x in program.outputs if x.op == "lerp"}
-        self._squares = {terms: x for x in program.outputs if (terms := _added_and_lost(x))}
+        self._squares = dict(filter(None, map(_smoothed_square, program.outputs)))
 
     def __missing__(self, value: Value) -> Any:
         if value in self._shared:
@@ -121,20 +121,22 @@ class _Leaf(dict[Value, Any]):
                 blend = self._blends[value.args[::-1]]
                 if isinstance(weight := self[blend.args[2]], float) and weight <= 0.5:
                     return (self[value.args[0]] - self[blend]) * (1 / (1 - weight))
-            case "sub" if value.args in self._squares:
-                added, lost = value.args  # likewise, for `Holt.smooth_square`
-                if isinstance(weight := self[lost.args[1]], float) and weight <= 0.5:
-                    # Written afresh, or XLA would keep `added` in an array for its two uses.
+            case "mul" if value.args[0] in self._squares:
+                # Likewise, a square's trend can have the old forecast from the new level.
+                level, lost, added = self._squares[value.args[0]]
+                weight = self[lost.args[1]]
+                if value is not lost and isinstance(weight, float) and weight <= 0.5:
                     x, factor = (self[arg] for arg in added.args[0].args)
-                    level = self[self._squares[value.args]]
-                    return x * (factor / (1 - weight)) * x - weight / (1 - weight) * level
+                    share = self[value.args[1]] / (1 - weight)
+                    return share * self[level] - x * (share * factor) * x
         return _OPS[value.op](*(self[arg] for arg in value.args))
 
 
-def _added_and_lost(level: Value) -> tuple[Value, ...] | None:
+def _smoothed_square(level: Value) -> tuple[Value, tuple[Value, Value, Value]] | None:
+    """If `Holt.smooth_square` made it: its forecast, and itself with what it lost and gained."""
     match level:
-        case Value("add", (Value("sub", (_, Value("mul", (kept, _)) as lost)), added)):
-            return (added, lost) if kept.op == "unless_overflowed" else None
+        case Value("add", (Value("sub", (_, Value("mul", (finite, _)) as lost)), added)):
+            return (finite, (level, lost, added)) if finite.op == "unless_overflowed" else None
     return None
 
 

@@ -73,15 +73,20 @@ class Holt:
         As in torch, the square is weighted before it can overflow, and a level that overflows all
         the same stays infinite, so that its element stops moving.
         """
-        added, forecast = (1 - self.beta) * scale * x * x, state[name]
+        weight, forecast = 1 - self.beta, state[name]
         if self.trend:
             forecast += (damped := self.phi * state[f"{name}_trend"])
-        lost = (1 - self.beta) * unless_overflowed(forecast)
+        finite = unless_overflowed(forecast)
+
+        def corrected(start: Value, share: Value) -> Value:
+            """By a share of the forecast's error, which is not formed as it could be ∞ − ∞."""
+            return start - share * finite + share * scale * x * x
+
+        level = state[name] = corrected(forecast, weight)
         if not self.trend:
-            state[name] = forecast - lost + added
-            return state[name]
-        trend = unless_overflowed(damped + (1 - self.gamma) * (added - lost))
-        return self._estimate(state, name, forecast - lost + added, trend, floor)
+            return level
+        trend = unless_overflowed(corrected(damped, weight * (1 - self.gamma)))
+        return self._estimate(state, name, level, trend, floor)
 
     def _estimate(self, state: State, name: str, level: Value, trend: Value, floor: bool) -> Value:
         beta, gamma, phi = self.beta, self.gamma, self.phi

@@ -33,6 +33,8 @@ def validate(batches: Sequence[Batch], engine: str, is_checked: bool = False) ->
     of tensors that this step has already checked.
     """
     table, declined = _survey(batches, engine)
+    if table and not declined and not any_overlap([table.spans]):  # the usual case
+        return Validated(engine, batches, table, [], [], ())
     repairs: list[Repair] = []
     for index, rows in () if is_checked else declined.items():
         repairs += find_repairs(index, batches[index], rows)

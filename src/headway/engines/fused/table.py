@@ -10,7 +10,13 @@ import numpy as np
 from headway.engines.fused import libtorch as lib
 from headway.engines.fused.copying import CopyingJob
 from headway.engines.fused.survey import ADDRESSES, BATCH, FIRST_ELEMENT, KIND, ON_DEVICE, survey
-from headway.engines.fused.variants import ALL_KINDS, ROUNDED, WITHOUT_FLOAT16, variants_of
+from headway.engines.fused.variants import (
+    ALL_KINDS,
+    ROUNDED,
+    WITHOUT_FLOAT16,
+    Variants,
+    variants_of,
+)
 from headway.engines.tensors.batch import Batch, rows_of
 from headway.engines.tensors.job import Job
 from headway.engines.tensors.memory import is_plain
@@ -29,11 +35,12 @@ class Table(ABC):
     has_float16: ClassVar[bool] = True
 
     def __init__(self, batches: Sequence[Batch], shared: Collection[int] = ()) -> None:
-        self.variants = [variants_of(batch.program, batch.state_dtype) for batch in batches]
+        self.variants: list[Variants] = []
         self.tensors: list[Any] = []  # keeps all the memory alive until the job is done
         layout: list[int] = []
         height = widest = self.norms = 0
-        for batch, variants in zip(batches, self.variants, strict=True):
+        for batch in batches:
+            self.variants.append(variants := variants_of(batch.program, batch.state_dtype))
             program, rows, operands = batch.program, len(batch.params), len(batch.operands)
             for column in batch.columns:
                 self.tensors += column

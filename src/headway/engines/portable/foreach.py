@@ -39,7 +39,6 @@ def if_less(*args: Tensor | float) -> Tensor:
 _UNFUSED_OPS: dict[str, Callable[..., Tensor]] = {
     "as_float": lambda x: x.view(torch.float32),
     "if_less": if_less,
-    "unless_overflowed": lambda x: x.nan_to_num(0.0, 0.0),
 }
 
 
@@ -47,7 +46,9 @@ class _Instruction(NamedTuple):
     result: Value
     op: str
     args: tuple[Value, ...]
-    alpha: Value | None  # for "add" and "sub": a scalar that multiplies the second argument
+    alpha: (
+        Value | None
+    )  # for "add", "sub" and "addcmul": a scalar that multiplies the second argument
     in_place: bool
     last_uses: tuple[Value, ...]
 
@@ -92,11 +93,13 @@ def _apply(op: str, first: Any, rest: list[Any], alpha: Any, in_place: bool) -> 
     if op == "is_positive":  # foreach has no comparisons
         torch._foreach_sign_(signs := torch._foreach_clamp_min(first, 0))
         return signs
+    if op == "unless_overflowed":
+        return [x.nan_to_num_(0.0, 0.0) if in_place else x.nan_to_num(0.0, 0.0) for x in first]
     keywords = {}
     if isinstance(alpha, float):
-        keywords["alpha"] = alpha
+        keywords["value" if op == "addcmul" else "alpha"] = alpha
     elif alpha is not None:
-        rest = [torch._foreach_mul(rest[0], alpha)]
+        rest = [torch._foreach_mul(rest[0], alpha), *rest[1:]]
     if op in ("mul", "add") and isinstance(rest[0], float) and first[0].is_cpu:
         rest = [first[0].new_full((), rest[0])]  # torch would convert the float for each tensor
     elif op != "mul":  # the one operation that takes a lone tensor on every device
@@ -117,36 +120,36 @@ def _powers(bases: Sequence[Tensor], exponents: Any) -> Sequence[Tensor]:
 
 @cache
 def _lower(roots: tuple[Value, ...], writable: tuple[str, ...]) -> list[_Instruction]:
-    """Fold `x ± scalar * y` into one operation, and overwrite each buffer at its last use."""
+    """Fold `x ± a * y` and `x + a * y * z` into one operation, and overwrite at each last use."""
     values = [value for value in schedule(roots) if value.elementwise]
     uses = Counter([*roots, *(arg for value in values for arg in value.args)])
 
-    def is_scaled(value: Value) -> bool:
-        return (
-            value.op == "mul"
-            and not value.integer
-            and value.elementwise
-            and not value.args[1].elementwise
-            and uses[value] == 1
-        )
+    def is_product(value: Value) -> bool:
+        return value.op == "mul" and value.elementwise and not value.integer and uses[value] == 1
 
-    operations: dict[Value, tuple[tuple[Value, ...], Value | None]] = {}
+    def is_scaled(value: Value) -> bool:
+        return is_product(value) and not value.args[1].elementwise
+
+    operations: dict[Value, tuple[str, tuple[Value, ...], Value | None]] = {}
     for value in values:
-        args, alpha = value.args, None
-        if value.op in ("add", "sub") and is_scaled(args[1]):
+        op, args, alpha = value.op, value.args, None
+        if op in ("add", "sub") and is_scaled(args[1]):
             del operations[args[1]]
             args, alpha = (args[0], args[1].args[0]), args[1].args[1]
-        operations[value] = args, alpha
+        elif op == "add" and is_product(args[1]) and is_scaled(scaled := args[1].args[0]):
+            del operations[args[1]], operations[scaled]
+            op, args, alpha = "addcmul", (args[0], scaled.args[0], args[1].args[1]), scaled.args[1]
+        operations[value] = op, args, alpha
 
-    last_user = {arg: value for value, (args, _) in operations.items() for arg in args}
+    last_user = {arg: value for value, (_, args, _) in operations.items() for arg in args}
     views = [value for value in values if value.op in ("as_bits", "as_float")]
     viewed = {*views, *(view.args[0] for view in views)}  # each pair shares its memory
     instructions = []
-    for value, (args, alpha) in operations.items():
+    for value, (op, args, alpha) in operations.items():
         done = {a for a in args if a.elementwise and last_user[a] is value and a not in roots}
         free = {a for a in done if a.op != "tensor" or a.name in writable}
         is_foreach = bool(args) and not (value.integer or value.op in _UNFUSED_OPS)
         is_foreach &= value.op != "is_positive"
         in_place = is_foreach and args[0] in free - viewed
-        instructions.append(_Instruction(value, value.op, args, alpha, in_place, tuple(done)))
+        instructions.append(_Instruction(value, op, args, alpha, in_place, tuple(done)))
     return instructions

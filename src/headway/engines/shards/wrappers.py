@@ -12,6 +12,7 @@ from torch import Tensor
 
 dist: Any = torch.distributed
 
+_PLAIN = {Tensor, torch.nn.Parameter}
 _PLACE = attrgetter("placements", "mesh")
 
 
@@ -20,9 +21,8 @@ def is_sharded(kind: type) -> bool:
 
 
 def any_sharded(tensors: Sequence[Any]) -> bool:
-    return "torch.distributed.tensor" in sys.modules and any(
-        map(is_sharded, set(map(type, tensors)))
-    )
+    kinds = set(map(type, tensors))
+    return not kinds <= _PLAIN and any(map(is_sharded, kinds))
 
 
 def local(tensor: Any) -> Any:

@@ -30,7 +30,7 @@ def any_overlap(parts: Sequence[Spans]) -> bool:
         return False
     spans = parts[0] if len(parts) == 1 else np.hstack(parts)
     spans.sort()
-    return bool(np.count_nonzero(spans[0, 1:] < spans[1, :-1]))
+    return 1 in (spans[0, 1:] < spans[1, :-1]).tobytes()  # a third of the cost of `any`
 
 
 def untangle(batches: Sequence[Batch]) -> tuple[list[Repair], set[int]]:

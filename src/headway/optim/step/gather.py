@@ -1,6 +1,6 @@
 """Collects the parameters that have gradients, and their state, into batches for the engines."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -47,13 +47,18 @@ def gather(
             earlier[2].extend(rows[2])
     gathered = Gathered([], {})
     for rows in alike.values():
-        gathered.batches.extend(_batches(config, state, gathered.fresh, *rows))
+        _add(gathered, config, state, *rows)
     return gathered
 
 
-def _batches(
-    config: Config, state: State, fresh: State, group: Group, params: list[Tensor], seeds: list[int]
-) -> Iterator[Batch]:
+def _add(
+    gathered: Gathered,
+    config: Config,
+    state: State,
+    group: Group,
+    params: list[Tensor],
+    seeds: list[int],
+) -> None:
     program, numbers = config.rule.read(group)
     if config.state_dtype is torch.int8:
         program.check_8_bit(group)
@@ -62,9 +67,9 @@ def _batches(
         params, seeds = _only(lambda param: param.grad is not None, params, seeds)
         grads = [grad for param in params if (grad := param.grad) is not None]
     if program.stages and not all(map(is_matrix, params)):
-        yield from _batches(config, state, fresh, group, *_only(is_matrix, params, seeds))
+        _add(gathered, config, state, group, *_only(is_matrix, params, seeds))
         vectors = _only(lambda param: not is_matrix(param), params, seeds)
-        yield from _batches(config, state, fresh, group | config.for_vectors, *vectors)
+        _add(gathered, config, state, group | config.for_vectors, *vectors)
     elif params:
         capturable = bool(group.get("capturable")) and wanted(config.engine, params[0]) == "triton"
         states: list[Any] = list(map(state.get, params))
@@ -73,14 +78,15 @@ def _batches(
         except (TypeError, KeyError):  # some state is missing, or a part of it
             for row, param in enumerate(params):
                 if not states[row]:
-                    fresh[param] = new_state(param, program, config.state_dtype, capturable)
-                    states[row] = fresh[param]
+                    fresh = new_state(param, program, config.state_dtype, capturable)
+                    states[row] = gathered.fresh[param] = fresh
                 elif missing := [x for x in (*program.slots, "step") if x not in states[row]]:
                     problem = f"has state with no {missing[0]!r}; clear its state to start afresh"
                     raise MisfitError(problem, param) from None
             *slots, steps = _columns(states, program)
         columns = [params, *slots, grads, steps]
-        yield Batch(program, numbers, columns, config.state_dtype, seeds, capturable).to_shards()
+        batch = Batch(program, numbers, columns, config.state_dtype, seeds, capturable)
+        gathered.batches.append(batch.to_shards())
 
 
 def _columns(states: Sequence[Any], program: Program) -> list[list[Tensor]]:

@@ -49,8 +49,7 @@ class Number:
         self._high = math.nextafter(high, -math.inf) if interval[-1] == ")" else high
 
     def read(self, name: str, value: Any, numbers: list[Any]) -> Hashable:
-        number = value
-        if type(value) is not float:
+        if type(number := value) is not float:
             if (value is None or isinstance(value, str)) and value in self.words:
                 return value
             if isinstance(value, Unread):
@@ -99,6 +98,9 @@ class Choice:
     options: tuple[Hashable, ...]
 
     def read(self, name: str, value: Any, numbers: list[Any]) -> Hashable:
+        for option in self.options:
+            if value is option:
+                return option
         if getattr(value, "ndim", 0) or value not in self.options:
             raise ValueError(
                 f"{name} must be {' or '.join(map(repr, self.options))}, got {value!r}"

@@ -7,7 +7,7 @@ that could be written through, and it costs nothing to clear. Storage that is al
 from outside is never marked. The mark is private to torch, so it is used only if a probe passes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -62,17 +62,18 @@ class CachedSums:
         return self._context, index, slot.dtype, slot.storage_offset(), slot.numel(), slot._version
 
 
-def recall(batches: Sequence[Batch]) -> Iterator[CachedSums]:
+def recall(batches: Sequence[Batch]) -> list[CachedSums]:
     """For each row that is worth it."""
-    first = 0
+    first, found = 0, []
     for batch in batches:
         columns = batch.program.norms and cacheable(batch.program)
         if columns and max(sizes := list(map(Tensor.numel, batch.params))) >= SMALLEST:
             widest = max(len(x.program.norms) for x in batches)  # the length of the sums
             for row in (i for i, size in enumerate(sizes) if size >= SMALLEST and is_reliable()):
                 slots = [batch.columns[column][row] for column in columns.values()]
-                yield CachedSums(first + row, slots, (batch.program, widest))
+                found.append(CachedSums(first + row, slots, (batch.program, widest)))
         first += len(batch.params)
+    return found
 
 
 @cache

@@ -27,7 +27,7 @@ class NumbaTable(Table):
     has_float16 = not IS_X86 or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]
 
     def __init__(self, batches: Sequence[Batch], shared: Collection[int] = ()) -> None:
-        cached = list(cached_norms.recall(batches))
+        cached = cached_norms.recall(batches)
         super().__init__(batches, shared)
         self.cached = [x for x in cached if self.cells[x.row, KIND] >= 0] if cached else cached
 
@@ -56,11 +56,12 @@ class NumbaJob(FusedJob[NumbaTable]):
         return squares
 
     def _launch(self, squares: Doubles, measure: bool, update: bool) -> None:
-        table, batches, flush = self._table, [], True
+        table, flush = self._table, True
+        batches: list[int] = []
         numbers: list[float] = []
-        for batch, variants in zip(self._batches, table.variants, strict=True):
+        for index, batch in enumerate(self._batches):
             kinds = 0 if batch.program.stages else table.kinds
-            batches.append((len(numbers), _kernels(variants, kinds)[1]))
+            batches += len(numbers), _kernels(table.variants[index], kinds)[1]
             flush &= not batch.program.needs_denormals
             numbers += map(float, batch.numbers)
         blocks = table.taken + table.size // BLOCK

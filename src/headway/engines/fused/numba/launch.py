@@ -33,7 +33,7 @@ BLOCK = 1 << 14  # elements
 GRAIN = 1 << 14  # fewer elements than this are not worth another thread
 WAVE = 1 << 17  # elements for each thread that stay in its cache between measuring and updating
 
-NUMBERS, KERNELS = range(2)  # an entry of `batches`
+NUMBERS, KERNELS = range(2)  # each batch's pair in `batches`
 _UPDATE, _PASSES = int(Pass.UPDATE), len(Pass)
 # An entry of `tasks`: one block of a row. OFFSET counts the elements in all the blocks before it.
 ROW, OFFSET, MEASURER, UPDATER, COLUMNS, SETTINGS, TICK, BEGIN, END, SQUARES, SUMS = range(11)
@@ -101,7 +101,7 @@ def launch(
         batch = table[row, BATCH]
         if table[row, KIND] < 0:
             continue
-        kernels = integers(batches[batch, KERNELS] + 8 * _PASSES * table[row, KIND])
+        kernels = integers(batches[2 * batch + KERNELS] + 8 * _PASSES * table[row, KIND])
         is_cached = False
         for norm in range(norms):
             is_cached |= squares[row, norm] != 0
@@ -115,7 +115,7 @@ def launch(
             task[MEASURER] = measurer
             task[UPDATER] = kernels[_UPDATE]
             task[COLUMNS] = table.ctypes.data + 8 * (row * table.shape[1] + ADDRESSES)
-            task[SETTINGS] = numbers.ctypes.data + 8 * batches[batch, NUMBERS]
+            task[SETTINGS] = numbers.ctypes.data + 8 * batches[2 * batch + NUMBERS]
             task[TICK] = table[row, STEP]
             task[BEGIN] = begin
             task[END] = end
