@@ -10,6 +10,8 @@ nav:
   - gpu.md
   - jax.md
   - comparing.md
+  - verdicts.md
+  - studies.md
   - papers.md
   - differences.md
   - benchmarks.md

@@ -46,8 +46,8 @@ if __name__ == "__main__":
         replace(text(source, 1000, is_small=True), name="transformer"),
         replace(images, name="cnn", loss=image_loss, metrics={}, schedule="linear"),
     ]
-    contenders = [lab.Contender(name, factory, {"lr": [0.01]}) for name, factory in FORMS.items()]
+    contenders = [lab.Contender(name, factory, {"lr": 0.01}) for name, factory in FORMS.items()]
     for workload in workloads:
-        result = lab.compare(workload, contenders, trials=1, seeds=5, evaluations=1, workers=2)
+        result = lab.compare(workload, contenders, seeds=5, evaluations=1, workers=2)
         spread = torch.tensor(result.standings["float32"].scores).std()
         print(result, f"\nStandard deviation of float32 over seeds: {spread:.4f}\n")

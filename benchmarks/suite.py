@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from headway import lab
-from headway.lab.define.contenders import BUILT_IN
+from headway.lab.define.presets import BUILT_IN
 from headway.lab.study import statistics
 from headway.lab.zoo import suite
 from headway.lab.zoo import workloads as built_in
@@ -40,6 +40,7 @@ HARDER = [
     for beta in (0.9, 0.99)
 ]
 OPTIONS = {"trials": 12, "seeds": 5, "seed": 100, "evaluations": 1, "workers": 2, "threads": 1}
+OPTIONS |= {"search": "quasi-random", "stop_early": False}
 BUDGETS, SHORTEST = (0.4, 0.6, 0.8), 0.15
 MUONS = "muon", "muont"
 
@@ -116,7 +117,8 @@ def main(data, out):
         equal_gains[name] = {x.name: speed_up(studies, x.name, adamw.mean) for x in others}
         hard_gains[name] = {x: speed_up(studies, x, best) for x in MUONS}
         gaps = [(x.difference, x.interval[1] - x.difference) for x in others]
-        gaps.append(equal.analysis.contrast("muont", "muon", "test/loss"))
+        between = equal.analysis.contrast("muont", "muon", "test/loss", statistics.RISK)
+        gaps.append((between.difference, between.high - between.difference))
         losses[name] = [f"{adamw.mean:#.4g}", f"{best:#.4g}"]
         losses[name] += (f"{gap:+.3f} ± {margin:.3f}" for gap, margin in gaps)
 

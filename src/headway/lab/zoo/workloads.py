@@ -27,14 +27,14 @@ def digits(source: Source) -> Workload:
     train, validation, test = shuffled(len(inputs)).split([1077, 360, 360])
     return Workload(
         name="",
-        model=partial(models.mlp, 64, 64, 10),
+        model=partial(models.mlp, 64, 64, 64, 64, 10),
         loss=functional.cross_entropy,
-        train=Batches(inputs[train], targets[train], 64, shuffle=True),
+        train=Batches(inputs[train], targets[train], 128, shuffle=True),
         validation=Batches(inputs[validation], targets[validation], 360),
         test=Batches(inputs[test], targets[test], 360),
         metrics={"accuracy": accuracy},
         schedule="cosine",
-        steps=100,
+        steps=60,
     )
 
 
