@@ -15,7 +15,7 @@ from typing import Any, get_args
 import msgspec
 import torch
 
-from headway.lab.define.contenders import Contender, without_addresses
+from headway.lab.define.contenders import Contender, written
 from headway.lab.define.space import Range, knobs, middle
 from headway.lab.define.workload import Workload
 from headway.lab.errors import LabError, check_count, check_number, check_ray, look_up
@@ -100,6 +100,8 @@ def compare(
         check_count("threads", threads, 1, 1024)
     if isinstance(budgets, int | float) or not all(0 < budget < 1 for budget in budgets):
         raise LabError(f"budgets must be a list of fractions between 0 and 1, got {budgets}")
+    if not (on_run is None or callable(on_run)):
+        raise LabError(f"on_run must be a function of one row, got {on_run!r}")
     if ray and workers > 1:
         raise LabError("give workers or ray, not both: Ray uses all that its cluster has")
     if ray:
@@ -213,10 +215,6 @@ def choose_device(name: str | torch.device | None, must_be_here: bool) -> torch.
 
 
 def _entry(contender: Contender, workload: Workload, fingerprint: dict[str, Any]) -> Entry:
-    def written(value: Any) -> Any:
-        is_plain = value is None or type(value) in (bool, int, float, str)
-        return value if is_plain else without_addresses(repr(value))
-
     tuned = {
         name: knob if isinstance(knob, Range) else list(map(written, knob))
         for name, knob in knobs(contender.space).items()

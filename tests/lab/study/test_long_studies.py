@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import re
 import signal
@@ -7,12 +8,14 @@ import sys
 import time
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 import toy
 from helpers import run_python
 from studies import TOY, compare, curves_in
 
+import headway
 from headway import lab
 from headway.lab.study.store import Store
 from headway.lab.train import snapshots
@@ -188,6 +191,16 @@ def test_a_study_grows_by_its_missing_runs_alone(tmp_path, more):
         x.standings["sgd"].interval[1] - x.standings["sgd"].difference for x in (grown, fresh)
     ]
     assert widths[0] > widths[1] if {"trials", "seeds"} & set(more) else widths[0] == widths[1]
+
+
+def test_numpys_numbers_and_infinity_are_stored_and_can_be_pasted(tmp_path):
+    space = {"lr": lab.Range(*np.logspace(-2, 0, 2)), "max_grad_norm": [math.inf]}
+    odd = lab.Contender("odd", headway.AdamT, space | {"betas": (list(np.ones(1) / 2), 0.9)})
+    first, again = (compare(tmp_path, ["sgd", odd], {"max_grad_norm": math.inf}) for _ in range(2))
+    assert first.standings == again.standings
+    names = {"headway": headway, "model": torch.nn.Linear(1, 1)}
+    pasted = eval(first.standings["odd"].source, names).defaults
+    assert (pasted["betas"], pasted["max_grad_norm"]) == ((0.5, 0.9), math.inf)
 
 
 def test_a_study_that_is_stopped_while_it_grows_keeps_its_verdict(tmp_path, monkeypatch):

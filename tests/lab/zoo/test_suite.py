@@ -16,7 +16,7 @@ def test_both_muons_train_every_workload(name, tmp_path):
     workload = suite.WORKLOADS[name](Source(generated=True))
     options = {"trials": 1, "seeds": 2, "steps": 3, "evaluations": 1, "progress": False}
     result = lab.compare(workload, ["muon", "muont"], out=tmp_path, threads=1, **options)
-    assert all(len(set(run.curves["validation/loss"])) == 2 for run in result.runs)
+    assert all(len(set(run.curves["validation/loss"])) == len(run.steps) > 1 for run in result.runs)
 
 
 def test_the_contender_is_torchs_muon_and_adamw_under_one_schedule():

@@ -1,6 +1,7 @@
 """The optimizers that can be compared, each with its search space."""
 
 import inspect
+import math
 import re
 import sys
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
@@ -32,6 +34,7 @@ class Contender:
             too, each parameter gets the settings of both.
 
     Examples:
+        >>> from headway.lab import Range
         >>> Contender("radam", torch.optim.RAdam, {
         ...     "lr": Range(1e-4, 1e-1), "betas": (Range(0.5, 0.98, "momentum"), 0.999)}).name
         'radam'
@@ -131,8 +134,25 @@ def _needs_a_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
+def written(value: Any) -> Any:
+    """As JSON can hold it: itself if it is plain, and otherwise its repr."""
+    value = value.item() if isinstance(value, np.generic) else value
+    is_plain = value is None or type(value) in (bool, int, str)
+    is_finite = type(value) is float and math.isfinite(value)
+    return value if is_plain or is_finite else without_addresses(repr(value))
+
+
 def _literal(value: Any) -> str:
-    return f"torch.tensor({value.tolist()})" if isinstance(value, Tensor) else repr(value)
+    match value:
+        case Tensor():
+            return f"torch.tensor({value.tolist()})"
+        case np.generic():
+            return _literal(value.item())
+        case (first, second) if type(value) is tuple:
+            return f"({_literal(first)}, {_literal(second)})"
+        case float() if math.isinf(value):
+            return f'float("{value}")'
+    return repr(value)
 
 
 def _name_of(function: Any, otherwise: str) -> str:

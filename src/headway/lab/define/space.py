@@ -34,6 +34,10 @@ class Range:
 
     def __post_init__(self) -> None:
         look_up("scale", self.scale, SCALES)
+        for name in "low", "high", "default", "limits":  # NumPy's numbers could not be stored
+            if (value := getattr(self, name)) is not None:
+                plain = tuple(map(float, value)) if name == "limits" else float(value)
+                object.__setattr__(self, name, plain)
         floor = 0 if self.scale == "log" else -math.inf
         ceiling = 1 if self.scale == "momentum" else math.inf
         if not floor < self.low < self.high < ceiling:

@@ -69,7 +69,7 @@ class _Rehearsal:
             "parameter count": sum(param.numel() for param in params),
             "parameter groups": _groups(workload, model),
             "metrics": list(workload.metrics),
-            "max_grad_norm": workload.max_grad_norm and float(workload.max_grad_norm),
+            "max_grad_norm": _storable(float(workload.max_grad_norm or math.inf)),
             "accumulate": workload.accumulate,
             "schedule": fingerprint.of_schedule(workload, steps),
         }
