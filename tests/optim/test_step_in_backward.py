@@ -70,7 +70,8 @@ def test_a_second_gradient_in_one_step_is_refused(reentrant):
     else:
         layer(x).sum().backward()
         x = layer(x)
-    with pytest.raises(RuntimeError, match="got a second gradient before step"):
+    cause = "already updated" if reentrant else "got a second gradient before step"
+    with pytest.raises(RuntimeError, match=f"{cause}.*use_reentrant=False"):
         x.sum().backward()
 
 

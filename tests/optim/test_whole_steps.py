@@ -34,8 +34,17 @@ def assert_each_is_whole(optimizer, before, after):
     return int(sum(moved))
 
 
+@pytest.fixture
+def ctrl_c_interrupts():
+    """A shell's background jobs start with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 @pytest.mark.parametrize("is_awkward", [False, True], ids=["plain", "strided-and-projected"])
 @pytest.mark.long
+@pytest.mark.usefixtures("ctrl_c_interrupts")
 def test_ctrl_c_anywhere_leaves_a_step_taken_or_not(make, is_awkward):
     def ready():
         params = parameters()

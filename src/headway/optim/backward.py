@@ -151,7 +151,10 @@ class _UpdatedParameter(Parameter):
             result = function(*args, **kwargs or {})
         is_value = isinstance(result, Tensor) and not isinstance(result, _SpentGradient)
         if is_value and _TRACKER.is_bw and torch.is_grad_enabled():
-            _refuse("a checkpointed region read a weight that backward() had already updated")
+            _refuse(
+                "a checkpointed region read a weight that backward() had already updated; use "
+                "use_reentrant=False, and no detached weights inside the region"
+            )
         return result
 
 
