@@ -97,7 +97,7 @@ class Choice:
 
     options: tuple[Hashable, ...]
 
-    def read(self, name: str, value: Any, numbers: list[Any]) -> Hashable:
+    def read(self, name: str, value: object, numbers: list[Any]) -> Hashable:
         for option in self.options:
             if value is option:
                 return option
