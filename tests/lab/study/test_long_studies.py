@@ -72,7 +72,7 @@ def test_a_killed_study_resumes_to_the_same_losses(tmp_path, unbroken, count):
         out,
     ]
     with subprocess.Popen(command, start_new_session=True, stderr=subprocess.DEVNULL) as process:
-        wait_until(lambda: len(list(out.glob("runs/*"))) >= 3 or process.poll() is not None)
+        wait_until(lambda: len(list(out.glob("runs/*.json"))) >= 3 or process.poll() is not None)
         process.send_signal(signal.SIGKILL)
     wait_until(lambda: not is_group_alive(process.pid), 20)
     kept = files_in(out / "runs")
@@ -102,9 +102,9 @@ def test_a_ray_cluster_that_loses_a_node(tmp_path, unbroken):
         doomed = cluster.add_node(**node)
 
         def kill_midway():
-            while len(list(out.glob("runs/*"))) < 4:
+            while len(list(out.glob("runs/*.json"))) < 4:
                 time.sleep(0.01)
-            print("killed after", len(list(out.glob("runs/*"))))
+            print("killed after", len(list(out.glob("runs/*.json"))))
             doomed.kill_raylet()
 
         threading.Thread(target=kill_midway, daemon=True).start()
