@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("helpers")
 from helpers import OPTIMIZERS, Subject  # noqa: E402
 
+from headway.engines.dispatch import choice  # noqa: E402
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -45,6 +47,8 @@ def pytest_configure(config):
         from triton.runtime.interpreter import interpreter_builder as builder
 
         builder.options = replace(builder.options, sanitize_overflow=False)  # which does nothing
+        if not config.getoption("long"):  # it takes the interpreter a second for each form
+            choice.load("triton").needs_self_check = False
     elif not torch.cuda.is_available():
         raise pytest.UsageError("--gpu needs a CUDA device, and torch finds none")
 

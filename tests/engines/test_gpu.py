@@ -1,8 +1,19 @@
 """What only a GPU can show. `make gpu` runs these, and the shared suite with its tensors there."""
 
+import os
+
 import pytest
 import torch
-from helpers import Subject, assert_follows, assert_same, parameters, set_grads, train, twins
+from helpers import (
+    Subject,
+    assert_follows,
+    assert_same,
+    parameters,
+    run_python,
+    set_grads,
+    train,
+    twins,
+)
 
 import headway
 
@@ -49,16 +60,63 @@ def test_a_graph_replays_with_its_counts_and_a_changing_lr(fused, dtype):
     assert [captured.state[p]["step"].item() for p in params] == [6] * len(SHAPES)
 
 
-def test_new_numbers_compile_nothing(fused, monkeypatch):
-    import triton
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_auto_means_triton_and_its_check_draws_no_random_number(dtype):
+    from headway.engines.dispatch import trust
 
-    optimizer, compiled = fused(parameters(SHAPES)), []
-    train(optimizer, 2)
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **x: compiled.append(x))
-    for lr in (1, 0.0, 0.125, 16.0):
-        optimizer.param_groups[0].update(lr=lr, betas=(lr / 20, 0.5))
+    trust.PASSED.clear()
+    optimizer = headway.AdamWT(parameters(SHAPES, dtype), **EVERYTHING)
+    before = torch.get_rng_state(), torch.cuda.get_rng_state()
+    train(optimizer, 1)
+    assert_same((torch.get_rng_state(), torch.cuda.get_rng_state()), before)
+    assert [use.engine for use in optimizer.engines()] == ["triton"]
+    assert len(trust.PASSED) == 3
+
+
+def test_a_graph_keeps_its_table_while_pinned_memory_is_reused():
+    params = parameters(SHAPES)
+    expected, optimizer = headway.AdamWT(twins(params)), headway.AdamWT(params, capturable=True)
+    train(expected, 1)
+    train(optimizer, 1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         optimizer.step()
-    assert not compiled
+    for _ in range(3):
+        torch.cuda.synchronize()
+        others = [torch.zeros(2**n, device="cpu", pin_memory=True) for n in [*range(4, 12)] * 20]
+        graph.replay()
+        expected.step()
+        del others
+    assert_same(params, expected.param_groups[0]["params"])
+
+
+def test_without_a_c_compiler_the_portable_engine_steps_in(tmp_path):
+    script = """
+        import torch, headway
+        param = torch.zeros(1, device="cuda")
+        param.grad = torch.ones_like(param)
+        optimizer = headway.Acutum([param], lr=0.5)
+        optimizer.step()
+        print(param.item(), optimizer.engines())
+    """
+    bare = {"PATH": "", "TRITON_CACHE_DIR": str(tmp_path)}
+    output = run_python(script, env={k: x for k, x in os.environ.items() if k != "CC"} | bare)
+    assert output.startswith("-0.5 [<torch for 1 tensor: the Triton engine failed its self-check")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_temporaries_stay_under_256_mb(make, dtype):
+    if "Muon" in make.name:
+        pytest.skip("holds whole matrices")
+    params = [torch.ones(size, dtype=dtype) for size in [70_000_000, *[300_000] * 100]]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer = make(params, **EVERYTHING)
+    optimizer.step()
+    torch.cuda.reset_peak_memory_stats()
+    optimizer.step()
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 256e6
+    del params, param, optimizer
+    torch.cuda.empty_cache()
 
 
 def test_a_side_stream_orders_the_step_after_its_gradients(make):

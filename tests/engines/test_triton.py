@@ -1,16 +1,12 @@
 """What can be known of the Triton engine without a GPU, beyond the suite that all engines share."""
 
-import json
 import os
-import runpy
-import subprocess
-import sys
+from functools import partial
 
 import pytest
 import torch
 from helpers import (
     OPTIMIZERS,
-    ROOT,
     Subject,
     assert_follows,
     assert_same,
@@ -43,31 +39,13 @@ def launches(monkeypatch):
 
     run, seen = Launch._run, []
 
-    def record(*args):
-        seen.append(lambda: run(*args))
-        run(*args)
+    def record(launch, squares, **instances):
+        for name, count in instances.items():
+            seen.append(partial(run, launch, squares, **{name: count}))
+        run(launch, squares, **instances)
 
     monkeypatch.setattr(Launch, "_run", record)
     return seen
-
-
-@pytest.mark.parametrize("subject", [*OPTIMIZERS, "projections"])
-def test_kernels_compile_to_vector_loads_with_no_stray_float64(subject):
-    name, settings = OPTIMIZERS.get(subject, (subject, {}))
-    command = [sys.executable, ROOT / "tests" / "support" / "compile_ahead.py", name]
-    output = subprocess.check_output([*command, json.dumps(settings)], env=COMPILING)
-    kernels = list(map(json.loads, output.splitlines()))
-    assert len(kernels) >= 24
-    for label, kernel, counts in kernels:
-        if kernel in ("update", "measure"):
-            assert {"ld.global.v4.b32", "ld.global.v2.b64"} & set(counts), (label, kernel)
-        if kernel == "update":
-            # Beside a float32 gradient, a thread's four 16-bit elements make eight bytes.
-            widest = {"float16": "v2.b32", "float64": "v2.b64"}.get(label, "v4.b32")
-            assert f"st.global.{widest}" in counts, label
-            assert not [name for name in counts if ".local" in name or "div.full" in name]
-        if kernel == "update" and label != "float64":
-            assert not [name for name in counts if "f64" in name], label
 
 
 @pytest.mark.parametrize(
@@ -131,8 +109,8 @@ def test_what_a_graph_could_not_replay_is_refused(monkeypatch):
                 optimizer.step()
         assert_same(snapshot(optimizer), before)
 
-    capture(headway.AdamT(parameters(), capturable=True), 'engine="triton" and capturable=True')
-    capture(headway.AdamT(parameters(), engine="triton"), 'engine="triton" and capturable=True')
+    capture(headway.AdamT(parameters(), capturable=True), "and the Triton engine")
+    capture(headway.AdamT(parameters(), engine="triton"), "needs capturable=True")
     optimizer = headway.AdamT(parameters(), torch.tensor(0.1), engine="triton", capturable=True)
     capture(optimizer, "one ordinary step first")
     train(optimizer, 1)
@@ -154,7 +132,7 @@ def test_powers_of_negative_numbers_and_zero(engine):
         torch.testing.assert_close(param.detach(), x**y, rtol=1e-14, atol=0, equal_nan=True)
 
 
-def test_triton_is_needed_only_when_asked_for():
+def test_triton_is_not_needed_on_the_cpu():
     script = """
         import sys
         if sys.argv[1] == "missing":
@@ -163,7 +141,7 @@ def test_triton_is_needed_only_when_asked_for():
         param = torch.zeros(1, requires_grad=True)
         param.grad = torch.ones(1)
         headway.AdamT([param]).step()
-        assert "headway.engines.triton" not in sys.modules
+        assert "headway.engines.fused.triton" not in sys.modules
         try:
             headway.AdamT([param], engine="triton").step()
         except RuntimeError as error:
@@ -171,9 +149,3 @@ def test_triton_is_needed_only_when_asked_for():
     """
     assert "the Triton engine cannot be loaded" in run_python(script, "missing", env=COMPILING)
     assert "the Triton engine cannot reach device cpu" in run_python(script, "-", env=COMPILING)
-
-
-def test_the_gpu_benchmark_runs_in_the_interpreter(capsys):
-    benchmark = runpy.run_path(ROOT / "benchmarks" / "gpu.py")
-    benchmark["report"]({"tiny": lambda: torch.nn.Linear(3, 2)}, "cpu", 1, 1, 1000)
-    assert capsys.readouterr().out.count("| tiny |") == len(benchmark["RACES"])

@@ -136,7 +136,8 @@ def _bare_dtensors():
         return params
 
     alone, others = [None] * len(shapes), [(grid, [Replicate(), Shard(0)])] * 3 + places[3:]
-    for engine in ("numba", "torch", "triton"):
+    # Ranks may end up on different engines, and Triton checks itself between their collectives.
+    for engine in ("numba", "torch", "triton", ("numba", "torch", "triton")[dist.get_rank() % 3]):
         for build in PLAIN["acutum"], EVERY_STAGE, PLAIN["muont"]:
             expected = run(build, alone, alone)
             for grad_places in places, others:

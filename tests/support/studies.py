@@ -17,5 +17,6 @@ def compare(out, optimizers=("adam", "sgd"), workload=None, **options):
 
 def curves_in(folder):
     return {
-        path.name: json.loads(path.read_text())["curves"] for path in (folder / "runs").glob("*.json")
+        path.name: json.loads(path.read_text())["curves"]
+        for path in (folder / "runs").glob("*.json")
     }

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
 type Engine = Literal["auto", "torch", "numba", "triton"]
 
-# What "auto" means on each device. Triton joins once its tests have passed on a GPU.
-_AUTOMATIC = {"cpu": "numba"}
+_AUTOMATIC = {"cpu": "numba", "cuda": "triton"}  # to torch, ROCm is "cuda" too
 _DEVICE_NAMES = {"cpu": "the CPU", "cuda": "a GPU"}
+_LOADED: dict[str, "type[Table] | str"] = {}
 
 
 def wanted(engine: str, param: Tensor) -> str:
@@ -37,8 +37,6 @@ def choose(param: Tensor, kinds: Iterable[type], engine: str) -> tuple[str, str]
     for kind in kinds:
         if not is_plain(kind):
             return "torch", f"{kind.__name__} is a tensor subclass with operations of its own"
-    if name == "torch" and param.is_cuda:
-        return "torch", 'the fused GPU engine runs only if engine="triton" is asked for'
     if name == "torch":
         return "torch", f"no fused engine can reach device {device}"
     if isinstance(table := load(name), str):
@@ -55,9 +53,7 @@ def first_fused(batches: Sequence[Batch], engine: str) -> "type[Table] | None":
     for batch in batches:
         for param in batch.params:
             if (name := wanted(engine, param)) != "torch":
-                if isinstance(table := load(name), str) and engine == "auto":
-                    _warn_once(table)
-                return None if isinstance(table, str) else table
+                return None if isinstance(table := load(name), str) else table
     return None
 
 
@@ -68,18 +64,30 @@ def required(alike: Batch, engine: str) -> "type[Table] | None":
         return table
     if engine not in ("auto", "torch"):
         raise RuntimeError(f'engine="{engine}" cannot run this step: {reason}; use engine="auto"')
+    if engine == "auto" and reason in _LOADED.values():
+        _warn_once(reason)
     return None
 
 
-@cache
+def counts_on_device(engine: str, param: Tensor) -> bool:
+    """Whether `capturable` can be obeyed. Where it cannot, the counts stay on the host."""
+    name = wanted(engine, param)
+    return name != "torch" and not isinstance(table := load(name), str) and table.is_capturable
+
+
 def load(name: str) -> "type[Table] | str":
     """A fused engine's kind of table, or why it cannot run in this process."""
-    try:
-        module = import_module(f"headway.engines.fused.{name}.job")
-    except (ImportError, OSError) as error:  # the latter if a library lacks its binary
-        return f"the {name.title()} engine cannot be loaded ({error})"
-    table: type[Table] = getattr(module, f"{name.title()}Table")
-    return table
+    if name not in _LOADED:
+        try:
+            module = import_module(f"headway.engines.fused.{name}.job")
+            _LOADED[name] = getattr(module, f"{name.title()}Table")
+        except (ImportError, OSError) as error:  # the latter if a library lacks its binary
+            withdraw(name, f"cannot be loaded ({error})")
+    return _LOADED[name]
+
+
+def withdraw(name: str, reason: str) -> None:
+    _LOADED[name] = f"the {name.title()} engine {reason}"
 
 
 @cache

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from headway.engines.dispatch import choice
-from headway.engines.state.aliasing import any_overlap, spans_of, untangle
+from headway.engines.state.aliasing import Addresses, any_overlap, untangle
 from headway.engines.state.repair import Repair, find_repairs, repaired
 from headway.engines.tensors.batch import Batch, rows_of
 
@@ -30,8 +30,23 @@ def validate(batches: Sequence[Batch], engine: str, is_checked: bool = False) ->
     """Raise `MisfitError` for a row that cannot be stepped.
 
     A compiled survey accepts the usual rows, and Python looks at the others, unless they are made
-    of tensors that this step has already checked.
+    of tensors that this step has already checked. GPU kernels are compiled and checked here too.
     """
+    step = _sort_rows(batches, engine, is_checked)
+    fused = {type(step.table) if step.table else None, *(kind for _, kind in step.rest)}
+    for kind in fused:
+        if kind and kind.needs_self_check:
+            from headway.engines.dispatch import trust  # which needs Numba, as the engine does
+
+            others = [part for part, its_kind in step.rest if its_kind is kind]
+            table = step.table if isinstance(step.table, kind) else None
+            others += [batch for batch in batches if table and batch.program.stages]
+            if not trust.passes(kind, table, others):
+                return validate(batches, engine, is_checked)
+    return step
+
+
+def _sort_rows(batches: Sequence[Batch], engine: str, is_checked: bool) -> Validated:
     table, declined = _survey(batches, engine)
     if table and not declined and not any_overlap([table.spans]):  # the usual case
         return Validated(engine, batches, table, [], [], ())
@@ -43,8 +58,9 @@ def validate(batches: Sequence[Batch], engine: str, is_checked: bool = False) ->
 
     shared: Collection[int] = ()
     rest, spans = list(_alike(batches, declined, shared)), [table.spans] if table else []
+    addresses = Addresses()
     for part in rest:
-        spans += map(spans_of, part.columns)
+        spans += map(addresses.spans_of, part.columns)
     if any_overlap(spans):
         copies, shared = untangle(batches)
         repairs += copies

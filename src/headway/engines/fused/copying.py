@@ -6,10 +6,9 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from headway.engines.fused.variants import KINDS
+from headway.engines.fused.variants import nearest_kind
 from headway.engines.tensors.batch import Batch
 from headway.engines.tensors.chunks import chunk_size, pack
-from headway.engines.tensors.dtypes import compute_dtype
 from headway.engines.tensors.job import Job
 from headway.engines.tensors.memory import dense_strides
 from headway.engines.tensors.norms import Squares
@@ -37,7 +36,7 @@ class CopyingJob:
 
     def _parts(self) -> Iterator[Batch]:
         params = self._batch.params
-        for rows in pack(list(map(Tensor.numel, params)), chunk_size(params[0])):
+        for rows in pack(list(map(Tensor.numel, params)), chunk_size(params[0], 2)):
             yield self._batch.select(range(rows.start, rows.stop))
 
 
@@ -45,14 +44,13 @@ def _copied(batch: Batch) -> Batch:
     copied = batch._replace(columns=[list(column) for column in batch.columns])
     with torch.inference_mode(False), torch.no_grad():
         for row, param in enumerate(batch.params):
-            is_kind, strides = (param.dtype, param.dtype) in KINDS, dense_strides(param)
-            dtype = param.dtype if is_kind else compute_dtype(param.dtype)
+            grad = batch.grads[row] if batch.program.steps else param
+            dtypes = dict(
+                zip(("param", "grad"), nearest_kind(param.dtype, grad.dtype), strict=True)
+            )
+            strides = dense_strides(param)
             for name, column in zip(batch.program.columns, copied.operands, strict=False):
-                x = column[row]
-                wanted = dtype if name == "param" else x.dtype
-                if name == "grad" and x.dtype != dtype:
-                    wanted = compute_dtype(dtype)
-                column[row] = _dense(x, wanted, strides)
+                column[row] = _dense(column[row], dtypes.get(name, column[row].dtype), strides)
     return copied
 
 

@@ -3,17 +3,30 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
 from headway.engines.fused import libtorch as lib
 from headway.engines.fused.copying import CopyingJob
-from headway.engines.fused.survey import ADDRESSES, BATCH, FIRST_ELEMENT, KIND, ON_DEVICE, survey
+from headway.engines.fused.survey import (
+    ADDRESSES,
+    BATCH,
+    DEVICE,
+    FIRST_ELEMENT,
+    KIND,
+    ON_DEVICE,
+    Integers,
+    survey,
+)
 from headway.engines.fused.variants import (
     ALL_KINDS,
+    KINDS,
     ROUNDED,
     WITHOUT_FLOAT16,
+    Form,
     Variants,
     variants_of,
 )
@@ -30,7 +43,11 @@ class Table(ABC):
     It also declines the rows in `shared` memory. `survey` describes the `cells`.
     """
 
+    name: ClassVar[str]
     device_type: ClassVar[str]
+    block: ClassVar[int]  # the elements that its kernels take at a time
+    needs_self_check: ClassVar[bool] = False  # before each form's first use
+    is_capturable: ClassVar[bool] = False  # whether it can count steps on the device
     is_one_call: ClassVar[bool] = False  # whether its job's update never returns to Python midway
     has_float16: ClassVar[bool] = True
 
@@ -75,6 +92,25 @@ class Table(ABC):
             if batch.program.stages:  # checked here, but run a stage at a time by another job
                 cells[cells[:, BATCH] == index, KIND] = -1
                 self.taken = np.count_nonzero(cells[:, KIND] >= 0)
+
+    @cached_property
+    def forms(self) -> dict[Form, slice | Integers]:
+        """The rows that were taken, in sets that share their kernels."""
+        cells, distinct = self.cells, list(dict.fromkeys(self.variants))
+        if self.taken == len(cells) > 0 and len(distinct) == self.kinds.bit_count() == 1:
+            indices = cells[:, DEVICE].tobytes()
+            if indices[8:] == indices[:-8]:  # the usual case, at a tenth of the cost
+                return {self._form(0): slice(None)}
+        programs = np.array(list(map(distinct.index, self.variants)))[cells[:, BATCH]]
+        keys = ((cells[:, DEVICE] + 1) * len(distinct) + programs) * len(KINDS) + cells[:, KIND]
+        keys[cells[:, KIND] < 0] = -1
+        sets = (np.flatnonzero(keys == key) for key in sorted(set(keys.tolist()) - {-1}))
+        return {self._form(rows[0]): rows for rows in sets}
+
+    def _form(self, row: int) -> Form:
+        cells = self.cells[row].tolist()
+        device = torch.device(self.device_type, None if cells[DEVICE] < 0 else cells[DEVICE])
+        return Form(self.variants[cells[BATCH]], cells[KIND], device)
 
     @abstractmethod
     def job(self, batches: Sequence[Batch]) -> Job:

@@ -1,6 +1,7 @@
 """For each kind of row, a pair of parameter and gradient dtypes: what its columns must be."""
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,12 @@ KINDS = [
     *((dtype, dtype) for dtype in _WIDE),
     *((x, grad) for x in (torch.bfloat16, torch.float16) for grad in (x, torch.float32)),
 ]
+
+
+def nearest_kind(param: torch.dtype, grad: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+    """The dtypes that a parameter and its gradient are copied to, if they are not of any kind."""
+    param = param if (param, param) in KINDS else compute_dtype(param)
+    return param, grad if grad == param else compute_dtype(param)
 
 
 def _kinds_of(*dtypes: torch.dtype) -> int:
@@ -41,23 +48,31 @@ class Variants:
     """One program's entries. Compiled code reads them at `address`."""
 
     def __init__(self, program: Program, state_dtype: torch.dtype | None) -> None:
-        self._program, self._state_dtype = program, state_dtype
-        self._dtypes = [
+        self.program, self.state_dtype = program, state_dtype
+        self.dtypes = [
             (param, *slot_dtypes(program, param, state_dtype), *[grad] * program.steps)
             for param, grad in KINDS
         ]
         entries = [
             [1 + dtypes[0].is_complex, *(x for d in dtypes for x in (_code(d), d.itemsize))]
-            for dtypes in self._dtypes
+            for dtypes in self.dtypes
         ]
         self._table = np.array(entries, np.int64)
         self.address: int = self._table.ctypes.data
 
     def __getitem__(self, kind: int) -> tuple[Program, tuple[str, ...]]:
         """The program for a kind, and the names of its dtype to compute in and each operand's."""
-        dtypes = self._dtypes[kind]
+        dtypes = self.dtypes[kind]
         reals = tuple(x.to_real() for x in (compute_dtype(dtypes[0]), *dtypes))
-        return stored_program(self._program, dtypes[0], self._state_dtype), format_names(reals)
+        return stored_program(self.program, dtypes[0], self.state_dtype), format_names(reals)
 
 
 variants_of = cache(Variants)
+
+
+class Form(NamedTuple):
+    """All that a row's kernels depend on."""
+
+    variants: Variants
+    kind: int
+    device: torch.device

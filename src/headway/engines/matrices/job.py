@@ -23,7 +23,7 @@ from headway.engines.tensors.batch import Batch
 from headway.engines.tensors.chunks import pack
 from headway.engines.tensors.memory import dense_strides
 from headway.engines.tensors.norms import Squares
-from headway.rules.trace.program import Stages
+from headway.rules.trace.program import Program, Stages
 
 # Elements on each rank. On the CPU, more would leave the cache between products.
 _CPU_WAVE, _ACCELERATOR_WAVE = 1 << 19, 1 << 26
@@ -35,6 +35,16 @@ def is_matrix(param: Tensor) -> bool:
     """Whether it has several rows and columns, once all but its first dimension are joined."""
     shape = param.shape
     return len(shape) > 1 and 1 < shape[0] < shape.numel()
+
+
+def stage_dtypes(
+    program: Program, param: torch.dtype, grad: torch.dtype
+) -> list[tuple[Program, torch.dtype, torch.dtype]]:
+    """Each element-wise program that a step runs, with its parameter's and gradient's dtypes."""
+    if not program.stages:
+        return [(program, param, grad)]
+    (before, state, after, _), matrix = program.stages, _IN_RANGE.get(param, param)
+    return [(before, matrix, grad), (state, param, grad), (after, param, matrix)]
 
 
 class MatrixJob(NamedTuple):

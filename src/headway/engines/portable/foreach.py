@@ -3,17 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from headway.engines.tensors.chunks import split
-from headway.engines.tensors.memory import is_plain
+from headway.engines.tensors.memory import dense_strides, is_plain
 from headway.rules.trace.program import schedule
 from headway.rules.trace.symbols import Value
 
 type Columns = Mapping[str, Sequence[Tensor]]
+
+_FEW, _SMALL = 4, 1 << 19  # tensors; elements that a GPU passes over in about a launch's time
 
 _INTEGER_OPS: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
@@ -81,6 +84,22 @@ def evaluate(
     return [known[root] for root in roots]
 
 
+@cache
+def most_temporaries(roots: tuple[Value, ...], writable: tuple[str, ...] = ()) -> int:
+    """How many lists of tensors `evaluate` holds at once, besides the columns."""
+    owned: set[Value] = set()
+    most = 0
+    for result, op, args, _, in_place, last_uses in _lower(roots, writable):
+        is_view = in_place or op in ("as_bits", "as_float")
+        if args and (not is_view or args[0] in owned):
+            owned.add(result)
+        if in_place:
+            owned.discard(args[0])
+        most = max(most, len(owned))
+        owned -= set(last_uses)
+    return most + 1  # an operation may need one of its own
+
+
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if any(x.is_conj() or x.is_neg() or not is_plain(type(x)) for x in targets):
         for target, source in zip(targets, sources, strict=True):  # foreach cannot write to these
@@ -94,20 +113,61 @@ def _apply(op: str, first: Any, rest: list[Any], alpha: Any, in_place: bool) -> 
         torch._foreach_sign_(signs := torch._foreach_clamp_min(first, 0))
         return signs
     if op == "unless_overflowed":
-        return [x.nan_to_num_(0.0, 0.0) if in_place else x.nan_to_num(0.0, 0.0) for x in first]
+        if not _is_worth_joining(first):
+            return [x.nan_to_num_(0.0, 0.0) if in_place else x.nan_to_num(0.0, 0.0) for x in first]
+        flat = first[0].new_empty(sum(map(Tensor.numel, first)))
+        torch._foreach_copy_(parts := _parts_like(first, flat), first)
+        flat.nan_to_num_(0.0, 0.0)
+        if in_place:
+            torch._foreach_copy_(first, parts)
+        return parts
     keywords = {}
     if isinstance(alpha, float):
         keywords["value" if op == "addcmul" else "alpha"] = alpha
     elif alpha is not None:
-        rest = [torch._foreach_mul(rest[0], alpha), *rest[1:]]
+        rest = [_apply("mul", rest[0], [alpha], None, False), *rest[1:]]
     if op in ("mul", "add") and isinstance(rest[0], float) and first[0].is_cpu:
         rest = [first[0].new_full((), rest[0])]  # torch would convert the float for each tensor
-    elif op != "mul":  # the one operation that takes a lone tensor on every device
-        rest = [[x] * len(first) if isinstance(x, Tensor) else x for x in rest]
+    elif op != "mul" or not isinstance(rest[0], Tensor):  # it alone takes a lone tensor everywhere
+        rest = [_one_for_each(first, x) for x in rest]
     if op == "pow" and first[0].is_cpu:
         return _powers(first if in_place else [x.clone() for x in first], rest[0])
     name = "maximum" if op == "at_least" else op
     return getattr(torch, f"_foreach_{name}{'_' * in_place}")(first, *rest, **keywords)
+
+
+def _one_for_each(tensors: Sequence[Tensor], operand: Any) -> Any:
+    """A GPU's foreach launches once for each tensor, unless its lists' tensors are all alike."""
+    if isinstance(operand, Tensor):
+        operand = [operand] * len(tensors)
+    if isinstance(operand, float) or not _is_worth_joining(tensors):
+        return operand
+    if all(x.ndim == like.ndim for x, like in zip(operand, tensors, strict=True)):
+        return operand
+    return _parts_like(tensors, spread(operand, list(map(Tensor.numel, tensors))))
+
+
+def spread(scalars: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+    """Each scalar repeated to its size, end to end."""
+    return torch.cat(list(map(Tensor.expand, scalars, sizes)))
+
+
+def _is_worth_joining(tensors: Sequence[Tensor]) -> bool:
+    """Whether to spend another pass over them to save a launch for each."""
+    is_many = len(tensors) > _FEW and not tensors[0].is_cpu
+    return (
+        is_many
+        and is_plain(type(tensors[0]))
+        and sum(map(Tensor.numel, tensors)) < _SMALL * len(tensors)
+    )
+
+
+def _parts_like(tensors: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
+    starts = accumulate(map(Tensor.numel, tensors), initial=0)
+    return [
+        flat.as_strided(x.shape, dense_strides(x), at)
+        for x, at in zip(tensors, starts, strict=False)
+    ]
 
 
 def _powers(bases: Sequence[Tensor], exponents: Any) -> Sequence[Tensor]:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headway.engines.portable.foreach import Columns, copy_all, evaluate
-from headway.engines.portable.narrow import run_joined, widen
+from headway.engines.portable.foreach import Columns, copy_all, evaluate, most_temporaries
+from headway.engines.portable.narrow import joined_temporaries, run_joined, widen
 from headway.engines.portable.scalars import scalars_of
 from headway.engines.tensors.batch import Batch
 from headway.engines.tensors.chunks import chunk_size, pack, split
-from headway.engines.tensors.dtypes import compute_dtype, stored_program, widest_dtype
+from headway.engines.tensors.devices import widest_dtype
+from headway.engines.tensors.dtypes import compute_dtype, stored_program
 from headway.engines.tensors.memory import is_plain
 from headway.engines.tensors.norms import Squares, as_slices
 from headway.rules.trace.symbols import Value
@@ -46,7 +47,7 @@ class PortableJob:
     def __init__(self, batch: Batch, t: int) -> None:
         self._batch, self._t, self._like = batch, t, batch.params[0]
         self._program = stored_program(batch.program, self._like.dtype, batch.state_dtype)
-        self._chunks = list(_cut(batch))
+        self._chunks = list(_cut(batch, chunk_size(self._like, self._temporaries())))
 
     def measure(self, squares: Squares) -> None:
         if self._program.norms:
@@ -74,6 +75,16 @@ class PortableJob:
                 _sweep_denormals([slot for column in written[1:] for slot in column])
             if program.steps and chunk.is_last:  # now, in case a later chunk runs out of memory
                 torch._foreach_add_(batch.steps[chunk.rows], 1)
+
+    def _temporaries(self) -> int:
+        """How many copies of a chunk are held at once. Measuring may need one in float64."""
+        program, grads = self._program, self._batch.operands[-1]
+        measuring = most_temporaries(program.measured) + 2 if program.norms else 0
+        if program is not self._batch.program:
+            return max(joined_temporaries(program.outputs), measuring + len(program.columns))
+        is_loaded = self._like.is_complex() or {x.dtype for x in grads} != {self._like.dtype}
+        updating = most_temporaries(program.outputs, ("param", *program.slots))
+        return max(updating, measuring) + is_loaded
 
     def _run_in_place(self, columns: Columns, scalars: dict[Value, Any]) -> None:
         names, loaded = ("param", *self._program.slots), self._load(columns)
@@ -119,9 +130,11 @@ class PortableJob:
         return [table[span] for span in as_slices([[row] for row in self._batch.rows])]
 
 
-def _cut(batch: Batch) -> Iterator[_Chunk]:
-    names, limit = batch.program.columns, chunk_size(batch.params[0])
-    for rows in pack(list(map(Tensor.numel, batch.params)), limit // 2):
+def _cut(batch: Batch, limit: int) -> Iterator[_Chunk]:
+    names = batch.program.columns
+    for rows in pack(
+        list(map(Tensor.numel, batch.params)), limit // 2 if batch.params[0].is_cpu else limit
+    ):
         columns = [column[rows] for column in batch.operands]
         if len(columns[0]) > 1:
             yield _Chunk(rows, 0, dict(zip(names, columns, strict=False)))

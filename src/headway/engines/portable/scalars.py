@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from headway.engines.portable.foreach import if_less
-from headway.engines.tensors.dtypes import compute_dtype, widest_dtype
+from headway.engines.tensors.devices import widest_dtype
+from headway.engines.tensors.dtypes import compute_dtype
 from headway.rules.trace.program import scalar_inputs, schedule
 from headway.rules.trace.symbols import Value
 

@@ -15,13 +15,25 @@ from headway.engines.tensors.memory import extent, is_addressed
 type Spans = npt.NDArray[np.int64]
 
 
-def spans_of(alike: Sequence[Tensor]) -> Spans:
-    """For tensors of one class on one device. Those with no address get empty spans."""
-    if not is_addressed(alike[0]):
-        return np.zeros((2, len(alike)), np.int64)
-    spans = np.array([list(map(Tensor.data_ptr, alike)), list(map(extent, alike))], np.int64)
-    spans[1] += spans[0]
-    return spans
+class Addresses:
+    """Finds the spans of tensors, which are comparable for as long as those tensors live."""
+
+    def __init__(self) -> None:
+        self._storages: dict[int, int] = {}
+
+    def spans_of(self, alike: Sequence[Tensor]) -> Spans:
+        """For tensors of one class on one device. Those with no memory get empty spans."""
+        if not is_addressed(first := alike[0]):
+            return np.zeros((2, len(alike)), np.int64)
+        address = Tensor.data_ptr if first.is_cpu or first.is_cuda else self._made_up
+        spans = np.array([list(map(address, alike)), list(map(extent, alike))], np.int64)
+        spans[1] += spans[0]
+        return spans
+
+    def _made_up(self, tensor: Tensor) -> int:
+        """Other devices' pointers may be handles, as Apple's are. These are all negative."""
+        number = self._storages.setdefault(id(tensor.untyped_storage()), len(self._storages))
+        return (~number << 42) + int(tensor.storage_offset()) * tensor.itemsize
 
 
 def any_overlap(parts: Sequence[Spans]) -> bool:
@@ -41,7 +53,8 @@ def untangle(batches: Sequence[Batch]) -> tuple[list[Repair], set[int]]:
         for column, row in product(range(len(batch.columns)), range(len(batch.params)))
     ]
     tensors = [batches[index].columns[column][row] for index, column, row in cells]
-    starts, ends = np.hstack([spans_of([tensor]) for tensor in tensors])
+    addresses = Addresses()
+    starts, ends = np.hstack([addresses.spans_of([tensor]) for tensor in tensors])
     names = np.array([batches[index].program.columns[column] for index, column, _ in cells])
     is_param, is_grad = names == "param", names == "grad"
     meets_param, meets_any = (_meets(starts, ends, x) for x in (is_param, np.ones_like(is_param)))

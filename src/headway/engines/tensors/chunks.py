@@ -4,12 +4,20 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from headway.engines.tensors.dtypes import compute_dtype
 from headway.engines.tensors.memory import is_plain
 
+_TEMPORARY_BYTES = 240_000_000
 
-def chunk_size(like: Tensor) -> int:
-    """Elements in flight at once: what stays in a CPU's cache, or plenty for a GPU's launch."""
-    return 1 << 18 if like.is_cpu else 1 << 25
+
+def chunk_size(like: Tensor, copies: int) -> int:
+    """Elements in flight at once, for work that holds so many `copies` of them.
+
+    That is what stays in a CPU's cache, or as much as a GPU may use, to keep its launches few.
+    """
+    return (
+        1 << 18 if like.is_cpu else _TEMPORARY_BYTES // copies // compute_dtype(like.dtype).itemsize
+    )
 
 
 def pack(sizes: Sequence[float], limit: float) -> Iterator[slice]:

@@ -43,8 +43,3 @@ def stored_program(program: Program, param: torch.dtype, asked: torch.dtype | No
 
 def format_names(dtypes: tuple[torch.dtype, ...]) -> tuple[str, ...]:
     return tuple(str(dtype).removeprefix("torch.") for dtype in dtypes)
-
-
-def widest_dtype(device: torch.device) -> torch.dtype:
-    """The dtype of sums and scalars."""
-    return torch.float32 if device.type == "mps" else torch.float64

@@ -19,7 +19,7 @@ def is_plain(kind: type) -> bool:
 def is_addressed(tensor: Tensor) -> bool:
     """Whether it has memory to speak of, unlike a subclass that wraps other tensors."""
     is_own = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return is_own and (tensor.is_cpu or tensor.is_cuda)
+    return is_own and (tensor.is_cpu or tensor.is_cuda or tensor.device.type not in ("xla", "lazy"))
 
 
 def extent(tensor: Tensor) -> int:

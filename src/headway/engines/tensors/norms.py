@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headway.engines.shards.collectives import sum_over_ranks
 from headway.engines.tensors.batch import Batch, rows_of
-from headway.engines.tensors.dtypes import widest_dtype
+from headway.engines.tensors.devices import widest_dtype
 
 
 class Squares:

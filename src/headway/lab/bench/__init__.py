@@ -1,1 +1,1 @@
-"""Speed: a fair timer, and `headway bench`'s steps."""
+"""Speed: a fair timer, `headway bench`'s steps, and `headway check`."""

@@ -12,8 +12,10 @@ from headway.lab.errors import LabError, check_extra
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     try:
+        if (command := options.pop("command")) == "check":
+            return int(import_module("headway.lab.bench.check").check(**options))
         check_extra()
-        getattr(import_module("headway.lab.cli.commands"), options.pop("command"))(**options)
+        getattr(import_module("headway.lab.cli.commands"), command)(**options)
     except LabError as error:
         print(f"headway: {str(error).splitlines()[0]}", file=sys.stderr)
         return 2
@@ -101,4 +103,9 @@ def _parser() -> argparse.ArgumentParser:
     ).add_argument
     add("--models", metavar="A,B", help="of logreg,densenet,lora,resnet50,gpt2 (default: all)")
     add("--rounds", type=int, metavar="N", help="turns that each optimizer takes (default: 5)")
+
+    add = command(
+        "check", "Test and time the engines on this machine, for a bug report."
+    ).add_argument
+    add("--device", help="cpu, cuda, cuda:1, mps, xpu, ... (default: the accelerator, if any)")
     return parser

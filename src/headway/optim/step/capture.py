@@ -1,27 +1,26 @@
-"""Refuses to put a step in a CUDA graph that a replay would get wrong."""
+"""Refuses to put a step in a graph that a replay would get wrong."""
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from headway.engines.tensors.batch import Batch
+from headway.engines.dispatch.validation import Validated
+from headway.engines.tensors.devices import is_capturing
 from headway.optim.step.groups import Group
 
 
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def check(groups: Sequence[Group], batches: Sequence[Batch], changes_state: bool) -> None:
+def check(groups: Sequence[Group], step: Validated, has_new_state: bool) -> None:
     """A replay repeats what ran on the device, and nothing that ran on the host."""
     if not is_capturing():
         return
     values = (x for group in groups for key, x in group.items() if key != "params")
     settings = (y for x in values for y in (x if isinstance(x, tuple | list) else [x]))
-    if not all(batch.capturable for batch in batches):
-        remedy = 'pass engine="triton" and capturable=True, which count steps on the GPU'
-    elif changes_state:
+    engines = [kind for _, kind in step.rest]
+    if not all(x.capturable for x in step.batches) or not all(
+        x and x.is_capturable for x in engines
+    ):
+        remedy = "it needs capturable=True, and the Triton engine for every tensor (see engines())"
+    elif has_new_state or step.repaired_state:
         remedy = "take one ordinary step first, or every replay would reset the state"
     elif any(isinstance(x, Tensor) and x.is_cpu for x in settings):
         remedy = "move the tensor among its settings to the GPU, where a replay can read it"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headway.engines.dispatch.choice import wanted
+from headway.engines.dispatch.choice import counts_on_device
 from headway.engines.matrices.job import is_matrix
 from headway.engines.shards.wrappers import any_sharded
 from headway.engines.state.creation import new_state
@@ -71,7 +71,7 @@ def _add(
         vectors = _only(lambda param: not is_matrix(param), params, seeds)
         _add(gathered, config, state, group | config.for_vectors, *vectors)
     elif params:
-        capturable = bool(group.get("capturable")) and wanted(config.engine, params[0]) == "triton"
+        capturable = bool(group.get("capturable")) and counts_on_device(config.engine, params[0])
         states: list[Any] = list(map(state.get, params))
         try:
             *slots, steps = _columns(states, program)

@@ -33,7 +33,7 @@ def step_all(
 
     step = validate(gathered.batches, config.engine)
     project = plan_projection(config.projection, groups, config.engine)
-    capture.check(groups, step.batches, bool(gathered.fresh or step.repaired_state))
+    capture.check(groups, step, bool(gathered.fresh))
     if gathered.fresh and not any(state.values()) and _is_request_for_state(groups, step):
         _adopt(state, gathered, step)
         return None
@@ -51,7 +51,7 @@ def step_one(config: Config, groups: Sequence[Group], state: State, index: int, 
     group = groups[index]
     gathered = gather(config, state, [(group, [group["params"][at]], SEEDS_PER_GROUP * index + at)])
     step = validate(gathered.batches, config.engine)
-    capture.check(groups, step.batches, bool(gathered.fresh or step.repaired_state))
+    capture.check(groups, step, bool(gathered.fresh))
     _commit(state, gathered, step, plan(step), None)
 
 

@@ -22,7 +22,7 @@ _CPU = torch.device("cpu")
 
 
 class NumbaTable(Table):
-    device_type, is_one_call = "cpu", True
+    name, block, device_type, is_one_call = "numba", BLOCK, "cpu", True
     # An x86 without F16C would need a conversion routine that Numba does not link.
     has_float16 = not IS_X86 or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]
 

@@ -1,25 +1,24 @@
-"""Sorts a surveyed table's rows into sets that one launch can serve, whatever their groups."""
+"""Makes one launch for each form in a surveyed table, whatever its rows' groups."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from headway.engines.fused.job import FusedJob
-from headway.engines.fused.survey import BATCH, DEVICE, KIND, Integers, count_step
+from headway.engines.fused.survey import BATCH, COUNTER, Integers, count_step
 from headway.engines.fused.table import Table
 from headway.engines.fused.triton.kernels import FIRST_SQUARE, NUMBERS
-from headway.engines.fused.triton.launch import IS_INTERPRETED, Form, Launch
-from headway.engines.fused.variants import KINDS
+from headway.engines.fused.triton.launch import BLOCK, IS_INTERPRETED, Launch
+from headway.engines.fused.variants import Form
 from headway.engines.tensors.batch import Batch
-from headway.engines.tensors.dtypes import format_names
 from headway.engines.tensors.norms import Squares
 
 
 class TritonTable(Table):
-    device_type = "cpu" if IS_INTERPRETED else "cuda"
+    name, block, device_type = "triton", BLOCK, "cpu" if IS_INTERPRETED else "cuda"
+    is_capturable = needs_self_check = True
 
     def job(self, batches: Sequence[Batch]) -> "TritonJob":
         return TritonJob(self, batches)
@@ -44,49 +43,35 @@ class TritonJob(FusedJob[TritonTable]):
     def _launches_for(self, squares: Squares | None) -> list[Launch]:
         """Made on first use, which shows whether the norms are pooled."""
         if self._launches is None:
-            firsts = np.arange(len(self._table.cells)) * self._table.norms
-            if squares:
-                firsts = np.arange(squares.shape[0])[self._rows] * squares.shape[1]
-            self._launches = [self._launch(form, rows, firsts) for form, rows in self._sets()]
+            cells = self._table.cells.copy()
+            if self._table.norms:
+                height, width = squares.shape if squares else (len(cells), self._table.norms)
+                starts = np.arange(0, height * width, width)
+                cells[:, FIRST_SQUARE.value] = starts[self._rows] if squares else starts
+            forms = self._table.forms.items()
+            self._launches = [self._launch(form, cells[rows]) for form, rows in forms]
         return self._launches
 
-    def _sets(self) -> Iterator[tuple[Form, Integers]]:
-        """The rows that have one form, device and kind."""
-        table, forms = self._table.cells, dict[Form, int]()
-        form_of = [
-            forms.setdefault(Form(variants, _pointers(batch.numbers), batch.capturable), len(forms))
-            for batch, variants in zip(self._batches, self._table.variants, strict=True)
-        ]
-        keys = (table[:, DEVICE] + 1) * len(forms) + np.array(form_of)[table[:, BATCH]]
-        keys = np.where(table[:, KIND] < 0, -1, keys * len(KINDS) + table[:, KIND])
-        for key in sorted(set(keys.tolist()) - {-1}):
-            yield list(forms)[key // len(KINDS) % len(forms)], np.flatnonzero(keys == key)
-
-    def _launch(self, form: Form, rows: Integers, first_squares: Integers) -> Launch:
-        cells = self._table.cells[rows]
-        kind, index = cells[0, [KIND, DEVICE]].tolist()
-        device = torch.device("cpu" if IS_INTERPRETED else f"cuda:{index}")
-        batches = sorted(set(cells[:, BATCH].tolist()))
-        words = self._words([x for batch in batches for x in self._batches[batch].numbers], device)
-        cells[:, NUMBERS.value] = np.searchsorted(batches, cells[:, BATCH]) * len(form.pointers)
-        cells[:, FIRST_SQUARE.value] = first_squares[rows]
-        return Launch(form, kind, device, cells, words)
+    def _launch(self, form: Form, cells: Integers) -> Launch:
+        numbers: list[Any] = []
+        starts, is_counted = np.zeros((2, len(self._batches)), np.int64)
+        for index, batch in enumerate(self._batches):
+            if self._table.variants[index] is form.variants:
+                starts[index], is_counted[index] = 2 * len(numbers), batch.capturable
+                numbers += batch.numbers
+        cells[:, COUNTER] *= is_counted[cells[:, BATCH]]
+        cells[:, NUMBERS.value] = starts[cells[:, BATCH]]
+        return Launch(form, cells, self._words(numbers, form.device))
 
     def _words(self, numbers: list[Any], device: torch.device) -> Integers:
-        """The bits of each float, and the address on `device` of each tensor."""
-        words = np.array([x if type(x) is float else 0.0 for x in numbers]).view(np.int64)
+        """Two for each number, as `kernels.number` reads them."""
+        words = np.zeros(2 * len(numbers), np.int64)
+        words.view(np.float64)[::2] = [x if type(x) is float else 0.0 for x in numbers]
         tensors = {id(x): x for x in numbers if type(x) is not float}
-        moved = {key: x.to(device, _readable(x)) for key, x in tensors.items()}
-        self._table.tensors += moved.values()
-        for index, number in enumerate(numbers if moved else ()):
-            if id(number) in moved:
-                words[index] = moved[id(number)].data_ptr()
+        for key, x in tensors.items():
+            tensors[key] = x.to(device, x.dtype if x.dtype == torch.float32 else torch.float64)
+        self._table.tensors += tensors.values()
+        for index, number in enumerate(numbers if tensors else ()):
+            if (x := tensors.get(id(number))) is not None:
+                words[2 * index : 2 * index + 2] = x.data_ptr(), x.itemsize
         return words
-
-
-def _readable(number: Tensor) -> torch.dtype:
-    return torch.float32 if number.dtype == torch.float32 else torch.float64
-
-
-def _pointers(numbers: list[Any]) -> tuple[str | None, ...]:
-    return tuple([None if type(x) is float else format_names((_readable(x),))[0] for x in numbers])

@@ -24,23 +24,10 @@ SUMS = tl.constexpr(1024)  # that `total` adds at a time
 
 
 @triton.jit
-def for_block(
-    body: tl.constexpr,
-    table: tl.tensor,
-    rows: tl.tensor,
-    sums: tl.tensor,
-    scalars: tl.tensor,
-    width: tl.constexpr,
-    norms: tl.constexpr,
-    lanes: tl.constexpr,
-    block: tl.constexpr,
-    piece: tl.constexpr,
-) -> None:
-    """`measure` and `update`: run `body` on this instance's elements, and store its `norms` sums.
-
-    A block goes at once if it is whole and aligned, since a mask would rule out vector loads.
-    Any other goes a `piece` at a time, which needs fewer registers.
-    """
+def find_block(
+    table: tl.tensor, rows: tl.tensor, width: tl.constexpr, block: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This instance's row, its first element there, its size, and whether it is aligned."""
     instance = tl.program_id(0)
     row = 0
     after = rows
@@ -51,23 +38,93 @@ def for_block(
         after = tl.where(has_started, after, middle)
     cells = table + row * width
     start = (instance - tl.load(cells + FIRST_BLOCK)) * block
-    left = tl.load(cells + SIZE) - start
+    size = tl.minimum(tl.load(cells + SIZE) - start, block).to(tl.int32)
     addresses = tl.load(cells + ADDRESSES)
     for column in tl.static_range(ADDRESSES + 1, width):
         addresses = addresses | tl.load(cells + column)
+    return row, start, size, addresses & 15 == 0
 
-    totals = tl.full((lanes,), 0, tl.float64)
-    if (left >= block) & (addresses & 15 == 0):
-        totals = body(table, cells, scalars, row, start, tl.arange(0, block), None, totals)
+
+@triton.jit
+def update_block(
+    body: tl.constexpr,
+    table: tl.tensor,
+    rows: tl.tensor,
+    scalars: tl.tensor,
+    width: tl.constexpr,
+    block: tl.constexpr,
+    piece: tl.constexpr,
+    masked_piece: tl.constexpr,
+) -> None:
+    """`update`. A block goes in pieces, so that a thread holds few elements in its registers.
+
+    Whole and aligned pieces have no mask, which would rule out vector loads.
+    """
+    row, start, size, is_aligned = find_block(table, rows, width, block)
+    cells = table + row * width
+    done = 0
+    while is_aligned & (done + piece <= size):
+        body(cells, scalars, row, start + done, tl.arange(0, piece), None)
+        done += piece
+    while done < size:
+        at = tl.arange(0, masked_piece)
+        body(cells, scalars, row, start + done, at, at < size - done)
+        done += masked_piece
+
+
+@triton.jit
+def measure_block(
+    body: tl.constexpr,
+    table: tl.tensor,
+    rows: tl.tensor,
+    sums: tl.tensor,
+    width: tl.constexpr,
+    norms: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """`measure`."""
+    row, start, size, is_aligned = find_block(table, rows, width, block)
+    cells = table + row * width
+    own = sums + tl.program_id(0).to(tl.int64) * norms
+    if is_aligned & (size == block):
+        body(table, cells, own, start, tl.arange(0, block), None)
     else:
-        done = 0
-        while done < tl.minimum(left, block):
-            at = done + tl.arange(0, piece)
-            totals = body(table, cells, scalars, row, start, at, at < left, totals)
-            done += piece
-    if norms:
-        index = tl.arange(0, lanes)
-        tl.store(sums + instance.to(tl.int64) * norms + index, totals, index < norms)
+        at = tl.arange(0, block)
+        body(table, cells, own, start, at, at < size)
+
+
+@triton.jit
+def sum_of_squares(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """As a float64, but with no float64 work on narrower elements, which most cards do slowly.
+
+    They are scaled to lie under 2¹¹, and their squares are summed in fixed point. So nothing
+    overflows, and the sum does not depend on how the elements are dealt to the threads.
+    """
+    if inside is not None:
+        x = tl.where(inside, x, 0.0)
+    if x.dtype == tl.float64:
+        total = tl.sum(x * x)
+    else:
+        # Taken of the bits, among which a NaN's are the highest.
+        largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True)
+        lift = tl.where(largest < 1e-20, 64, 0)  # since one factor cannot raise the smallest enough
+        exponent = (largest * two_to(lift)).to(tl.int32, bitcast=True) >> 23 & 0xFF
+        shift = tl.minimum(137 - exponent, 127)
+        scaled = x * two_to(lift) * two_to(shift)
+        square = scaled * scaled
+        # Adding 2²³, or 3, leaves a number of ones, or of 2⁻²², in the sum's low bits.
+        rounded = square + 8388608.0
+        ones = rounded.to(tl.int32, bitcast=True) - 0x4B000000
+        rest = (square - (rounded - 8388608.0) + 3.0).to(tl.int32, bitcast=True) - 0x40400000
+        fixed = tl.sum((ones.to(tl.int64) << 22) + rest)
+        unit = ((1023 - 22 - 2 * (lift + shift)).to(tl.int64) << 52).to(tl.float64, bitcast=True)
+        total = tl.where(exponent < 255, fixed.to(tl.float64) * unit, largest.to(tl.float64))
+    return total
+
+
+@triton.jit
+def two_to(exponent: tl.tensor) -> tl.tensor:
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -101,38 +158,34 @@ def for_rows(
     squares: tl.tensor,
     scalars: tl.tensor,
     width: tl.constexpr,
-    capturable: tl.constexpr,
 ) -> None:
-    """`prepare`: run `body` on this instance's rows."""
+    """`prepare`: run `body` on this instance's rows, and advance the counts on the device."""
     first = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     inside = first < rows
     row = tl.where(inside, first, rows - 1)
     cells = table + row * width
     body(table, cells, squares, scalars, row, inside)
-    if capturable:
-        t = next_step(cells, capturable)
-        tl.debug_barrier()  # several threads may have been given the same row to read
-        tl.store(tl.load(cells + COUNTER).to(tl.pointer_type(tl.int64)), t, inside)
-        tl.store(cells + STEP, t, inside)
+    t, counter = next_step(cells), tl.load(cells + COUNTER)
+    tl.debug_barrier()  # several threads may have been given the same row to read
+    tl.store(counter.to(tl.pointer_type(tl.int64)), t, inside & (counter != 0))
+    tl.store(cells + STEP, t, inside)
 
 
 @triton.jit
-def next_step(cells: tl.tensor, capturable: tl.constexpr) -> tl.tensor:
-    if capturable:
-        t = tl.load(tl.load(cells + COUNTER).to(tl.pointer_type(tl.int64))) + 1
-    else:
-        t = tl.load(cells + STEP)
-    return t
+def next_step(cells: tl.tensor) -> tl.tensor:
+    """COUNTER is zero unless the count is on the device."""
+    counter = tl.load(cells + COUNTER)
+    count = tl.load(counter.to(tl.pointer_type(tl.int64)), counter != 0, other=0)
+    return tl.where(counter != 0, count + 1, tl.load(cells + STEP))
 
 
 @triton.jit
-def add_squares(
-    totals: tl.tensor, norm: tl.constexpr, x: tl.tensor, inside: tl.tensor
-) -> tl.tensor:
-    wide = x.to(tl.float64)
-    if inside is not None:
-        wide = tl.where(inside, wide, 0.0)
-    return totals + tl.where(tl.arange(0, totals.shape[0]) == norm, tl.sum(wide * wide), 0.0)
+def number(words: tl.tensor) -> tl.tensor:
+    """Its two words are a float64's bits and zero, or a tensor's address and its size in bytes."""
+    word, size = tl.load(words), tl.load(words + 1)
+    single = tl.load(word.to(tl.pointer_type(tl.float32)), size == 4, other=0.0).to(tl.float64)
+    double = tl.load(word.to(tl.pointer_type(tl.float64)), size == 8, other=0.0)
+    return tl.where(size == 0, word.to(tl.float64, bitcast=True), single + double)
 
 
 @triton.jit

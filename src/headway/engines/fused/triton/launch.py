@@ -1,9 +1,10 @@
-"""Runs the kernels on rows that share them and a device, on that device's current stream."""
+"""Compiles a form's kernels, and runs them on its device's current stream."""
 
 import hashlib
 import linecache
+from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,27 +14,42 @@ from torch import Tensor
 from headway.engines.fused.survey import SIZE, Integers
 from headway.engines.fused.triton.kernels import FIRST_BLOCK, NUMBERS, ROWS
 from headway.engines.fused.triton.source import Source
-from headway.engines.fused.variants import Variants
+from headway.engines.fused.variants import Form
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
-# Elements for each instance. The interpreter's time goes by the instance, not by the element.
-BLOCK, PIECE = (1 << 14, 1 << 13) if IS_INTERPRETED else (1 << 11, 1 << 8)
-# Without contraction into fused multiply-adds, an element's bits do not depend on its path.
-OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+# Elements and threads for each instance. The interpreter's time goes by the piece, not the element.
+BLOCK, THREADS = (1 << 14, 1 << 13) if IS_INTERPRETED else (1 << 11, 1 << 7)
+OPTIONS = {
+    "num_warps": 4,
+    "enable_fp_fusion": False,  # so that an element's bits do not depend on its path
+    "sanitize_overflow": False,  # the rounding noise's hash is meant to wrap around
+}
 
 
-class Form(NamedTuple):
-    """All that a batch's kernels depend on, apart from the kind of row."""
+class Kernels:
+    """One form's, all compiled and loaded before any of them runs.
 
-    variants: Variants
-    pointers: tuple[str | None, ...]
-    capturable: bool
+    They are then called directly, so that Triton can never choose another specialisation than the
+    one that was checked, and spends no time looking.
+    """
+
+    def __init__(self, form: Form) -> None:
+        program, formats = form.variants[form.kind]
+        source = Source(program, formats)
+        self.width, self.scalars, self.norms = source.width, len(source.scalars), len(program.norms)
+        self.real: torch.dtype = getattr(torch, formats[0])
+        scope = _define(source.text(BLOCK, THREADS))
+        names = ["prepare", "update", *["measure", "total"] * bool(program.norms)]
+        self.by_name = {name: scope[name] for name in names}
+        if not IS_INTERPRETED:
+            kinds = torch.int64, 0, torch.float64, torch.float64, self.real
+            with _on(form.device):
+                for name in names:
+                    self.by_name[name] = scope[name].warmup(*kinds, grid=(1,), **OPTIONS)
+                    self.by_name[name][1, 1, 1]  # which loads it
 
 
-@cache
-def kernels_of(form: Form, kind: int) -> tuple[Source, dict[str, Any]]:
-    source = Source(*form.variants[kind], form.pointers, form.capturable)
-    return source, _define(source.text(BLOCK, PIECE))
+kernels_of = cache(Kernels)
 
 
 @cache
@@ -45,47 +61,45 @@ def _define(text: str) -> dict[str, Any]:
     return scope
 
 
-class Launch:
-    """Takes over `table`: some of the job's rows, with NUMBERS as indices into `words`."""
+def _on(device: torch.device) -> AbstractContextManager[Any]:
+    # The interpreter computes with NumPy, which warns where a GPU is silent.
+    return np.errstate(all="ignore") if device.type == "cpu" else torch.cuda.device(device.index)
 
-    def __init__(
-        self, form: Form, kind: int, device: torch.device, table: Integers, words: Integers
-    ) -> None:
-        self.device = device
-        source, self._kernels = kernels_of(form, kind)
-        program, formats = form.variants[kind]
-        self.norms, self._rows, table = len(program.norms), len(table), table[:, : source.width]
-        ends = np.cumsum((table[:, SIZE] + (BLOCK - 1)) // BLOCK)
+
+class Launch:
+    """Takes over `cells`: some of the job's rows, with NUMBERS as indices into `words`."""
+
+    def __init__(self, form: Form, cells: Integers, words: Integers) -> None:
+        self.device, self._kernels = form.device, kernels_of(form)
+        self.norms, self._rows = self._kernels.norms, len(cells)
+        cells = cells[:, : self._kernels.width]
+        ends = ((cells[:, SIZE] + (BLOCK - 1)) // BLOCK).cumsum()
         self._blocks = int(ends[-1])
-        table[0, FIRST_BLOCK.value], table[1:, FIRST_BLOCK.value] = 0, ends[:-1]
-        table[:, NUMBERS.value] += table.size
+        cells[0, FIRST_BLOCK.value], cells[1:, FIRST_BLOCK.value] = 0, ends[:-1]
+        cells[:, NUMBERS.value] += cells.size
 
         # From pinned memory the copy is not waited for, and a CUDA graph can repeat it.
-        size, is_pinned = table.size + len(words), device.type == "cuda"
+        size, is_pinned = cells.size + len(words), self.device.type == "cuda"
         staged = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=is_pinned)
-        np.concatenate([table.ravel(), words], out=staged.numpy())
-        self._table = staged.to(device, non_blocking=True)
-        self._scalars = self.empty(self._rows * len(source.scalars), getattr(torch, formats[0]))
+        np.concatenate([cells.ravel(), words], out=staged.numpy())
+        self._table = staged.to(self.device, non_blocking=True)
+        self._scalars = self.empty(self._rows * self._kernels.scalars, self._kernels.real)
         self._sums = self.empty(self._blocks * self.norms, torch.float64)
 
     def measure(self, squares: Tensor) -> None:
         if self.norms:
-            self._run("measure", self._blocks, squares)
-            self._run("total", self._rows, squares)
+            self._run(squares, measure=self._blocks, total=self._rows)
 
     def update(self, squares: Tensor | None) -> None:
-        self._run("prepare", triton.cdiv(self._rows, ROWS.value), squares)
-        self._run("update", self._blocks, squares)
+        squares = self._sums if squares is None else squares  # which is then never read
+        self._run(squares, prepare=-(-self._rows // ROWS.value), update=self._blocks)
 
     def empty(self, size: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(size or 1, dtype=dtype, device=self.device)
 
-    def _run(self, name: str, instances: int, squares: Tensor | None) -> None:
-        if not instances:
-            return
-        squares = self._sums if squares is None else squares  # which is then never read
-        # The interpreter computes with NumPy, which warns where a GPU is silent.
-        with np.errstate(all="ignore") if IS_INTERPRETED else torch.cuda.device(self.device):
-            self._kernels[name][(instances,)](
-                self._table, self._rows, self._sums, squares, self._scalars, **OPTIONS
-            )
+    def _run(self, squares: Tensor, **instances: int) -> None:
+        arguments = self._table, self._rows, self._sums, squares, self._scalars
+        with _on(self.device):
+            for name, count in instances.items():
+                if count:
+                    self._kernels.by_name[name][count, 1, 1](*arguments)

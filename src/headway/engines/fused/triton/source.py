@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-import triton
 
 from headway.engines.fused.survey import ADDRESSES
 from headway.engines.fused.triton.operations import FORMATS, constant, expression
 from headway.rules.trace.program import Program, scalar_inputs, schedule
 from headway.rules.trace.symbols import Value
+
+VECTOR = 16  # bytes in the widest load
 
 _MODULE = """
 import triton
@@ -23,18 +24,18 @@ def store_scalars(table, cells, squares, scalars, row, inside):
     return
 
 @triton.jit
-def sum_squares(table, cells, scalars, row, start, at, inside, totals):
+def sum_squares(table, cells, sums, start, at, inside):
     {sum_squares}
-    return totals
+    return
 
 @triton.jit
-def store_results(table, cells, scalars, row, start, at, inside, totals):
+def store_results(cells, scalars, row, start, at, inside):
     {store_results}
-    return totals
+    return
 
 @kernel
 def measure(table, rows, sums, squares, scalars):
-    for_block(sum_squares, table, rows, sums, scalars, {width}, {norms}, {lanes}, {block}, {piece})
+    measure_block(sum_squares, table, rows, sums, {width}, {norms}, {block})
 
 @kernel
 def total(table, rows, sums, squares, scalars):
@@ -42,48 +43,37 @@ def total(table, rows, sums, squares, scalars):
 
 @kernel
 def prepare(table, rows, sums, squares, scalars):
-    for_rows(store_scalars, table, rows, squares, scalars, {width}, {capturable})
+    for_rows(store_scalars, table, rows, squares, scalars, {width})
 
 @kernel
 def update(table, rows, sums, squares, scalars):
-    for_block(store_results, table, rows, sums, scalars, {width}, 0, {lanes}, {block}, {piece})
+    update_block(store_results, table, rows, scalars, {width}, {block}, {piece}, {masked_piece})
 """
 
 
 class Source:
-    """`formats` names the dtype to compute in, and then each operand's.
+    """`formats` names the dtype to compute in, and then each operand's."""
 
-    `pointers` has an entry for each number: None if the table holds its value, or else the name of
-    the dtype at the address that the table holds.
-    """
-
-    def __init__(
-        self,
-        program: Program,
-        formats: tuple[str, ...],
-        pointers: tuple[str | None, ...],
-        capturable: bool,
-    ) -> None:
-        self._program, self._real, self._pointers = program, formats[0], pointers
+    def __init__(self, program: Program, formats: tuple[str, ...]) -> None:
+        self._program, self._real = program, formats[0]
         self._formats = dict(zip(program.columns, formats[1:], strict=False))
-        self._capturable = capturable
+        self._widest = max(getattr(torch, name).itemsize for name in formats[1:])
         everything = schedule([*program.outputs, *program.measured])
         self._names = {value: f"v{index}" for index, value in enumerate(everything)}
         self.width = ADDRESSES + len(self._formats)
         self.scalars = [x for x in scalar_inputs(program.outputs) if x.op != "constant"]
 
-    def text(self, block: int, piece: int) -> str:
-        norms = len(self._program.norms)
+    def text(self, block: int, threads: int) -> str:
+        """In a whole piece, each of the `threads` has one vector of the widest column."""
         return _MODULE.format(
             store_scalars="\n    ".join(self._store_scalars()),
             sum_squares="\n    ".join(self._sum_squares()),
             store_results="\n    ".join(self._store_results()),
             width=self.width,
-            norms=norms,
-            lanes=triton.next_power_of_2(norms or 1),
-            capturable=self._capturable,
+            norms=len(self._program.norms),
             block=block,
-            piece=piece,
+            piece=min(block, threads * VECTOR // self._widest),
+            masked_piece=threads,
         )
 
     def _store_scalars(self) -> list[str]:
@@ -114,12 +104,9 @@ class Source:
             case "constant":
                 return constant(value, "float64")
             case "step":
-                return f"next_step(cells, {self._capturable}).to(tl.float64)"
+                return "next_step(cells).to(tl.float64)"
             case "number":
-                word = f"tl.load(numbers + {value.index})"
-                if dtype := self._pointers[value.index]:
-                    return f"tl.load({word}.to(tl.pointer_type(tl.{dtype}))).to(tl.float64)"
-                return f"{word}.to(tl.float64, bitcast=True)"
+                return f"number(numbers + {2 * value.index})"
             case "norm":
                 index = self._program.norms.index(value)
                 return f"tl.sqrt(tl.load(squares + tl.load(cells + FIRST_SQUARE) + {index}))"
@@ -132,7 +119,7 @@ class Source:
         return self._names[scalar] + ("" if scalar.integer else f".to(tl.{self._real})")
 
     def _element_lines(self, stored: Sequence[Value], summed: Sequence[Value]) -> list[str]:
-        """Write `stored` to the first columns, and add each `summed`'s squares to its total."""
+        """Write `stored` to the first columns, and each `summed`'s sum of squares to `sums`."""
         values = [x for x in schedule([*stored, *summed]) if x.elementwise]
         used = {*self._program.columns[: len(stored)], *(x.name for x in values)}
         lines = [self._pointer(i, x) for i, x in enumerate(self._formats) if x in used]
@@ -144,7 +131,7 @@ class Source:
                 f"tl.store(p{index}, {FORMATS[name][2].format(self._names[value])}, inside)"
             )
         for norm, value in enumerate(summed):
-            lines.append(f"totals = add_squares(totals, {norm}, {self._names[value]}, inside)")
+            lines.append(f"tl.store(sums + {norm}, sum_of_squares({self._names[value]}, inside))")
         return lines
 
     def _pointer(self, index: int, column: str) -> str:
@@ -152,8 +139,8 @@ class Source:
         base = f"tl.load(cells + ADDRESSES + {index}).to(tl.pointer_type({FORMATS[name][0]}))"
         # Promise only what lets the widest column move 16 bytes a thread. With more, the narrowest
         # would decide, and neighbouring threads would touch memory that is far apart.
-        sizes = {name: getattr(torch, name).itemsize for name in self._formats.values()}
-        alignment = f"{16 * sizes[name] // max(sizes.values())} if inside is None else 1"
+        size = getattr(torch, name).itemsize
+        alignment = f"{min(16, VECTOR * size // self._widest)} if inside is None else 1"
         return f"p{index} = tl.multiple_of({base} + start, {alignment}) + at"
 
     def _element(self, value: Value) -> str:
