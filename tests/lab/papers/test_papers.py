@@ -10,6 +10,7 @@ from made_up import plan_for, study
 from headway.lab.cli import parser
 from headway.lab.papers import regret
 from headway.lab.papers.claims import Lower
+from headway.lab.papers.design import Finding
 from headway.lab.papers.running import EXPERIMENTS, Replication
 from headway.lab.train.randomness import seed_everything
 from headway.lab.zoo import images
@@ -67,10 +68,10 @@ def test_the_full_cifar_networks_have_their_usual_sizes(part, count):
 
 def test_each_augmented_image_is_a_crop_or_its_mirror():
     torch.manual_seed(0)
-    batch = torch.randn(200, 3, 6, 6)
+    batch = torch.randint(256, (200, 3, 6, 6), dtype=torch.uint8)
     found = set()
     for padded, result in zip(
-        torch.nn.functional.pad(batch, [4] * 4), images.crop_and_flip(batch), strict=True
+        torch.nn.functional.pad(batch, [4] * 4, value=128), images.crop_and_flip(batch), strict=True
     ):
         crops = {(y, x): padded[:, y : y + 6, x : x + 6] for y in range(9) for x in range(9)}
         (match,) = [
@@ -140,7 +141,8 @@ def test_regret_equals_online_gradient_descent_worked_by_hand(tmp_path):
     [
         (1.0, 0, "holds"),
         (-1.0, 0, "does not hold"),
-        (0.0, 0, "unclear at this scale"),
+        (0.0, 0, "equivalent within the margin"),
+        (0.0, 0.001, "undecided"),
         (1.0, 2, "does not hold"),
     ],
 )
@@ -154,5 +156,34 @@ def test_a_claims_verdict(gain, by, verdict):
         study(plan, curve_of),
         Lower("", "ours", ("rival",), "train/loss", by=by),
     )
-    assert [finding.verdict for finding in claim("", analysis, None)] == [verdict]
-    assert "+0 (" in replace(claim, at=0.5)("", analysis, None)[0].measured
+    assert [finding.verdict for finding in claim("", analysis, None, 0)] == [verdict]
+    assert "+0 (" in replace(claim, at=0.5)("", analysis, None, 0)[0].measured
+    first, second = (claim("", analysis, None, look)[0].effect for look in (0, 1))
+    assert second.low < first.low < first.high < second.high
+    assert first.margin == pytest.approx(0.05)
+
+
+@pytest.mark.slow
+def test_a_study_grows_only_while_a_claim_is_open_and_keeps_what_was_decided(tmp_path):
+    def claim(part, analysis, workload, look):
+        late = "holds" if look else "undecided"
+        return [Finding("early", part, f"{look}", "holds"), Finding("late", part, f"{look}", late)]
+
+    replication = Replication("adamt-logreg", "smoke", GENERATED)
+    pair = replication.experiment.contenders("logreg")[:2]
+    replication.experiment = replace(
+        replication.experiment, claims=[claim], contenders=lambda _: pair
+    )
+    replication.budget = replace(replication.budget, growths=3)
+    for _ in range(2):  # the second time, it only reopens
+        analyses, findings = replication.run(tmp_path, progress=False, threads=1)
+        assert [(x.measured, x.verdict) for x in findings] == [("0", "holds"), ("1", "holds")]
+        assert analyses["logreg"].plan.seeds == 8
+
+
+def test_only_the_contenders_that_a_claim_needs_are_run():
+    names = [
+        [x.name for x in EXPERIMENTS["acutum-cifar10"].contenders(y)] for y in ("vgg", "resnet")
+    ]
+    assert names[1] == ["adam", "amsgrad", "adamw", "acutum-paper"]
+    assert names[0] == [*names[1], "sgd"]

@@ -74,6 +74,20 @@ def test_settings_are_chosen_on_validation_and_judged_on_test(tmp_path):
     assert not any("test/loss" in run.curves for run in result.runs if run.spec.phase == "tuning")
 
 
+@pytest.mark.parametrize("search", ["adaptive", "grid"])
+def test_the_training_loss_can_be_the_objective(tmp_path, search):
+    wrong_labels = [(toy.inputs, (toy.targets + 1) % 3)]  # on which not learning is best
+    changes = {"validation": wrong_labels, "objective": "train/loss"}
+    contenders = [sgd("a", lab.Range(1e-4, 0.5)), sgd("b", [1e-4])]
+    result = compare(
+        tmp_path, contenders, changes, steps=40, trials=6, search=search, evaluations=5
+    )
+    assert result.standings["a"].settings["lr"] > 0.1
+    assert result.standings["a"].scores == [x.curves["train/loss"][-1] for x in finals(result, "a")]
+    assert {tuple(run.steps) for run in result.runs} == {(0, 8, 16, 24, 32, 40)}
+    assert "train loss is" in repr(lab.load(tmp_path))
+
+
 @pytest.mark.parametrize("is_backwards", [False, True])
 def test_a_metric_can_be_the_objective(tmp_path, is_backwards):
     metric = partial(lab.accuracy) if is_backwards else lab.error_rate

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("quick_reports")
         (99, "cpu", 2, ["cpu"] * 4),
         (3, "cpu", 1, ["cpu"] * 3),
         (4, "cuda", 1, ["cuda:0", "cuda:1"]),
-        (4, "cuda:1", 1, ["cuda:1"]),
+        (3, "cuda:1", 1, ["cuda:1"] * 3),
     ],
 )
 def test_workers_do_not_oversubscribe(monkeypatch, asked, device, threads, expected):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -89,7 +89,7 @@ def paper(
         console.print(summary.for_terminal(analysis), "", crop=False)
     table = Table("claim", "part", "measured (95% interval)", "verdict", box=box.SIMPLE_HEAD)
     for finding in findings:
-        table.add_row(*astuple(finding))
+        table.add_row(finding.claim, finding.part, finding.measured, finding.verdict)
     console.print(table)
     _show_files(folder)
 

@@ -16,6 +16,7 @@ from headway.lab.errors import LabError, check_count, check_number, look_up
 type Data = Iterable[Any] | Callable[[], Iterable[Any]]
 type Measure = Callable[[Any, Any], Tensor | float]
 
+TRAINING_LOSS = "train/loss"  # the mean over the batches since the last evaluation
 
 # Each takes the progress from 0 to 1 and the share of the run that warms up, and gives the decay.
 SCHEDULES: dict[str, Callable[[float, float], float]] = {
@@ -38,7 +39,8 @@ class Workload:
         validation: Batches that settings are chosen on.
         test: Batches that the winners are judged on. Without them, validation serves.
         metrics: More things to report, each a mean over the batch like `loss`.
-        objective: What to minimise: "loss", or one of the metrics.
+        objective: What to minimise: "loss", one of the metrics, or "train/loss" to tune for and
+            judge by the training loss alone.
         schedule: The learning rate's multiplier as a function of progress from 0 to 1, or
             "constant", "linear" or "cosine".
         steps: The optimizer steps in a run, unless `compare` is given another.
@@ -79,9 +81,9 @@ class Workload:
             raise LabError('metrics must be a dictionary, such as {"accuracy": accuracy}')
         if self.metrics.get(self.objective) is accuracy:
             raise LabError("the objective is minimised, so use `error_rate` in place of `accuracy`")
-        if "loss" in self.metrics:
-            raise LabError("a metric cannot be called 'loss'")
-        look_up("objective", self.objective, self.measures)
+        for name in {"loss", TRAINING_LOSS} & set(self.metrics):
+            raise LabError(f"a metric cannot be called {name!r}")
+        look_up("objective", self.objective, dict.fromkeys([*self.measures, TRAINING_LOSS]))
         check_count("accumulate", self.accumulate, 1, 100_000)
         if self.warmup is not None:
             check_number("warmup", self.warmup, "[0, inf)")

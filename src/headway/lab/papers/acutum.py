@@ -10,38 +10,40 @@ from torch import nn
 
 import headway
 from headway.lab.define.contenders import Contender
-from headway.lab.define.presets import BUILT_IN
+from headway.lab.define.presets import built_in
 from headway.lab.define.space import Range
 from headway.lab.define.workload import Workload, error_rate
 from headway.lab.papers import regret
 from headway.lab.papers.claims import Lower
-from headway.lab.papers.design import SMOKE, Budget, Experiment, curve
-from headway.lab.zoo import generative, models
+from headway.lab.papers.design import SMOKE, Budget, Experiment, around, curve
+from headway.lab.zoo import generative, models, quick_cifar
 from headway.lab.zoo.datasets import CIFAR_10, CIFAR_100, ImageSet, Source
 from headway.lab.zoo.images import image_workload
 
 type _Network = Callable[..., nn.Module]
 # The paper names no depths. The full ones are in its authors' code.
 _FAMILIES: dict[str, tuple[_Network, _Network]] = {
-    "vgg": (models.vgg, partial(models.vgg, (1, 1, 2), width=16)),
-    "resnet": (
-        partial(models.resnet, small_images=True),
-        partial(models.resnet, (1, 1, 1), width=8, small_images=True),
-    ),
-    "densenet": (
-        partial(models.densenet, (6, 12, 24, 16), growth=32),
-        partial(models.densenet, (1, 2, 2), growth=8),
-    ),
+    "vgg": (models.vgg, quick_cifar.vgg),
+    "resnet": (partial(models.resnet, small_images=True), quick_cifar.resnet),
+    "densenet": (partial(models.densenet, (6, 12, 24, 16), growth=32), quick_cifar.densenet),
 }
 
 
+def _papers_schedule(progress: float) -> float:
+    return float(0.1 ** int(4 * progress))  # every 50 of 200 epochs
+
+
 def _cifar(kind: ImageSet, family: str, source: Source, budget: Budget) -> Workload:
+    """In a run of a few epochs, the paper's schedule would stand still for the second half."""
     model = partial(_FAMILIES[family][budget.small_model], classes=kind.classes)
+    batch = 256 if budget.small_model else 128
     return replace(
-        image_workload(source, kind, model, budget.length, budget.images, augment=True),
+        image_workload(
+            source, kind, model, budget.length, budget.images, batch=batch, augment=True
+        ),
         metrics={"error": error_rate},
         objective="error",
-        schedule=lambda progress: 0.1 ** int(4 * progress),  # the paper's every 50 of 200 epochs
+        schedule="linear" if budget.small_model else _papers_schedule,
     )
 
 
@@ -50,30 +52,34 @@ def _cifar_experiment(
 ) -> Experiment:
     """The paper tunes lr for all, and β₂ for the adaptive ones."""
     adam: dict[str, Any] = {
-        "lr": Range(3e-4, 3e-2),
+        "lr": around(5e-3),
         "weight_decay": decay,
-        "betas": (0.9, [0.99, 0.999]),
+        "betas": (0.9, [0.999, 0.99]),
     }
-    sgd: dict[str, Any] = {"lr": Range(1e-2, 1.0), "weight_decay": decay}
+    sgd: dict[str, Any] = {"lr": around(0.2), "weight_decay": decay}
     is_tuned, fused = isinstance(decay, Range), {"fused": True}
-    decoupled = {"weight_decay": Range(1e-3, 1.0)} if is_tuned else {}
+    decoupled = {"weight_decay": around(0.05)} if is_tuned else {}
     baseline = Contender("sgd", torch.optim.SGD, sgd | {"momentum": 0.9} | fused)
+    everyone = [
+        Contender("adam", torch.optim.Adam, adam | fused),
+        Contender("amsgrad", torch.optim.Adam, adam | {"amsgrad": True} | fused),
+        Contender("adamw", torch.optim.AdamW, adam | decoupled | fused),
+        Contender("padam", headway.Padam, adam | {"lr": around(0.3)}),
+        Contender("adabound", headway.AdaBound, adam),
+        Contender("acutum-paper", headway.Acutum, sgd | {"lr": around(0.5), "norm": "global"}),
+        baseline,
+    ]
+
+    def needed(part: str) -> list[Contender]:
+        about_it = [x for x in claims if x.parts is None or part in x.parts]
+        names = {name for claim in about_it for name in (claim.contender, *claim.rivals)}
+        return [each for each in everyone if each.name in names]
+
     return Experiment(
         title,
         {family: partial(_cifar, kind, family) for family in _FAMILIES},
-        contenders=[
-            baseline,
-            Contender("adam", torch.optim.Adam, adam | fused),
-            Contender("amsgrad", torch.optim.Adam, adam | {"amsgrad": True} | fused),
-            Contender("adamw", torch.optim.AdamW, adam | decoupled | fused),
-            Contender("padam", headway.Padam, adam | {"lr": Range(3e-2, 3.0)}),
-            Contender("adabound", headway.AdaBound, adam | {"lr": Range(1e-4, 1e-2)}),
-            Contender(
-                "acutum-paper", headway.Acutum, sgd | {"lr": Range(3e-2, 3.0), "norm": "global"}
-            ),
-            Contender("acutum", headway.Acutum, sgd | {"lr": Range(3e-2, 3.0)}),
-        ],
-        budgets={"smoke": SMOKE, "cpu": cpu, "full": Budget(200, 16, 3, evaluations=200)},
+        contenders=needed,
+        budgets={"smoke": SMOKE, "cpu": cpu, "full": Budget(200, 24, 5, evaluations=200)},
         claims=claims,
         panels=[curve("train/loss"), curve("test/error")],
         weight_decay_from=[
@@ -90,22 +96,19 @@ def _future_work(
     part: str,
     workload: Callable[[Source, Budget], Workload],
     key: str,
+    margin: float,
     cpu: Budget,
     full: Budget,
-    plain_lr: Range | None = None,
 ) -> Experiment:
     """The paper has no protocol for these, so every optimizer gets `compare`'s whole space."""
-    sgd, acutum = (
-        replace(each, space={**each.space, "lr": plain_lr or each.space["lr"]})
-        for each in (BUILT_IN["sgd"], BUILT_IN["acutum"])
-    )
-    paper = replace(acutum, name="acutum-paper", space={**acutum.space, "norm": "global"})
+    acutum = built_in("acutum", "acutum-paper", norm="global")
+    text = f"Lower {key.replace('/', ' ')}"
     return Experiment(
         title,
         {part: workload},
-        contenders=[BUILT_IN["adamw"], sgd, paper, acutum],
+        contenders=lambda _: [built_in("adamw"), built_in("sgd"), acutum],
         budgets={"smoke": SMOKE, "cpu": cpu, "full": full},
-        claims=[_ahead(f"Not the paper's: lower {key.replace('/', ' ')}", ("sgd", "adamw"), key)],
+        claims=[_ahead(text, ("sgd", "adamw"), key, margin=margin, is_papers=False)],
         panels=[curve("train/loss"), curve(key)],
     )
 
@@ -132,7 +135,7 @@ EXPERIMENTS = {
         "§5.1: CIFAR-100, with SGD's best weight decay for all",
         CIFAR_100,
         0.0,
-        Budget(8, trials=4, seeds=3, images=8_000, small_model=True, evaluations=8),
+        Budget(6, trials=18, seeds=10, small_model=True),
         [
             _ahead("Lower training loss than Adam", ("adam",), "train/loss"),
             _ahead("Training loss falls faster than SGD's", ("sgd",), "train/loss", at=0.25),
@@ -144,8 +147,8 @@ EXPERIMENTS = {
     "acutum-cifar10": _cifar_experiment(
         "§5.2: CIFAR-10, with each optimizer's best weight decay",
         CIFAR_10,
-        Range(1e-5, 1e-2),
-        Budget(8, trials=6, seeds=3, images=4_000, small_model=True, evaluations=8),
+        around(2e-4),
+        Budget(6, trials=24, seeds=10, small_model=True),
         [
             _ahead("Lower test error than Adam, AMSGrad and AdamW", _ADAMS, "test/error"),
             _ahead("Test error over 2 points below Adam's", ("adam",), "test/error", by=0.02),
@@ -157,17 +160,18 @@ EXPERIMENTS = {
         "text",
         lambda source, budget: generative.text(source, budget.length, budget.small_model),
         "test/loss",
-        Budget(1000, trials=8, seeds=4, small_model=True, evaluations=5),
-        Budget(5000, trials=32, seeds=5),
+        0.01,
+        Budget(600, trials=30, seeds=5, small_model=True),
+        Budget(5000, trials=40, seeds=10, evaluations=20),
     ),
     "acutum-gan": _future_work(
         "Future work: a GAN on MNIST, judged by sliced Wasserstein distance",
         "gan",
         lambda source, budget: generative.gan(source, budget.length, budget.images),
         "test/distance",
-        Budget(5, trials=8, seeds=4, evaluations=5),
-        Budget(100, trials=32, seeds=5),
-        plain_lr=Range(3e-4, 0.3),  # with more, the game diverges
+        0.05,
+        Budget(3, trials=30, seeds=10),
+        Budget(100, trials=40, seeds=10, evaluations=20),
     ),
     "acutum-regret": Experiment(
         "Theorem 4.2: regret with steps of α√(d/t) and a decaying β",
@@ -175,7 +179,7 @@ EXPERIMENTS = {
             "coin-flips": partial(regret.coin_flips, root_d=True),
             "counter-example": regret.counter_example,
         },
-        contenders=[
+        contenders=lambda _: [
             _online("sgd", 0.0, 1.0),
             _online("acutum-geometric", regret.ACUTUM["beta"], regret.ACUTUM["decay"]),
             _online("acutum-harmonic", regret.ACUTUM["beta"], "1/t"),

@@ -123,7 +123,9 @@ class Theorem:
     bound: Callable[[Floats], float]
     covered: tuple[str, ...]
 
-    def __call__(self, part: str, analysis: Analysis, workload: Workload) -> list[Finding]:
+    def __call__(
+        self, part: str, analysis: Analysis, workload: Workload, look: int
+    ) -> list[Finding]:
         steps, regrets, bounds = self._measure(analysis, workload)
         findings = []
         for name in self.covered:
@@ -137,7 +139,7 @@ class Theorem:
 
             slopes = np.polyfit(np.log(steps[late]), np.log(regret[:, late].clip(min=1e-9)).T, 1)[0]
             mean, margin = slopes.mean(), statistics.half_width(slopes)
-            verdict: Verdict = "unclear at this scale"
+            verdict: Verdict = "undecided"
             # A steep stretch refutes nothing while the point is still on its way to the optimum.
             losses = np.array([run.curves["validation/loss"] for run in analysis.finals(name)])
             is_stuck = (losses[:, -1] >= losses[:, len(steps) // 2]).all()

@@ -19,8 +19,10 @@ from headway.lab.define.contenders import Contender
 from headway.lab.define.space import middle
 from headway.lab.define.workload import Workload
 from headway.lab.errors import LabError, look_up
+from headway.lab.files import read_json
 from headway.lab.papers import acutum, adamt
 from headway.lab.papers.design import Finding
+from headway.lab.papers.outcome import Outcome, outcome_of
 from headway.lab.results import plots, report, summary, verdict
 from headway.lab.results.analysis import Analysis
 from headway.lab.study.store import OUTPUTS, Store
@@ -30,6 +32,7 @@ from headway.lab.workers.worker import Worker
 from headway.lab.zoo.datasets import Source
 
 EXPERIMENTS = adamt.EXPERIMENTS | acutum.EXPERIMENTS
+_GROWTH = 4  # with less, the wider interval of a second look would undo the gain
 
 
 class Replication:
@@ -46,12 +49,13 @@ class Replication:
             self.workloads[part] = replace(workload, name=label)
 
     def cost(self, device: torch.device) -> tuple[int, float]:
-        """The number of runs, and the seconds that they would take one by one, from a few steps."""
-        experiment, budget = self.experiment, self.budget
-        runs = len(experiment.contenders) * (budget.trials + budget.seeds)
-        runs += len(experiment.weight_decay_from) * (self._pilot_trials + 2)
-        first, seconds = experiment.contenders[0], 0.0
-        for workload in self.workloads.values():
+        """The most runs before any growth, and their seconds one by one, from a few steps."""
+        experiment, budget, total, seconds = self.experiment, self.budget, 0, 0.0
+        for part, workload in self.workloads.items():
+            first, *others = experiment.contenders(part)
+            has_replicates = budget.search == "adaptive" and budget.trials > 1
+            runs = (1 + len(others)) * (budget.trials + budget.seeds * (1 + has_replicates))
+            runs += len(experiment.weight_decay_from) * (self._pilot_trials + 2)
             setup = Setup(workload, {first.name: first}, False, torch.get_num_threads())
             spec = RunSpec("final", first.name, middle(first.space), 0, min(10, workload.steps), 1)
             worker = Worker(setup, device)
@@ -59,49 +63,61 @@ class Replication:
             start = perf_counter()
             training = worker.run(spec).seconds[-1]
             evaluation = (perf_counter() - start - training) / 2
+            total += runs
             seconds += runs * (
                 training * workload.steps / spec.steps + evaluation * budget.evaluations
             )
-        return runs * len(self.workloads), seconds
+        return total, seconds
 
     def run(
         self, out: str | os.PathLike[str], **options: Any
     ) -> tuple[dict[str, Analysis], list[Finding]]:
         """Each part's study goes in a folder of its own under `out`; `options` go to `compare`."""
-        store, budget, analyses = Store(out), self.budget, {}
-        options |= {"search": budget.search, "evaluations": budget.evaluations}
-        options["stop_early"] = False  # the claims are about more than the objective
+        store, analyses, outcomes = Store(out), {}, {}
         with store.locked():
             self._claim(store)
-            for part, workload in self.workloads.items():
-                contenders = self._contenders(
-                    workload, store.folder / f"{part}-weight-decay", options
-                )
-                counts: dict[str, Any] = {"trials": budget.trials, "seeds": budget.seeds}
-                result = compare(workload, contenders, out=store.folder / part, **counts, **options)
-                analyses[part] = result.analysis
-            findings = [
-                finding
-                for claim in self.experiment.claims
-                for part, analysis in analyses.items()
-                for finding in claim(part, analysis, self.workloads[part])
-            ]
+            for part in self.workloads:
+                analyses[part], outcomes[part] = self.run_part(part, store, **options)
+            findings = [finding for outcome in outcomes.values() for finding in outcome.findings]
             self._save(store, analyses, findings)
         return analyses, findings
 
+    def run_part(self, part: str, store: Store, **options: Any) -> tuple[Analysis, Outcome]:
+        """Run one study, and grow it while the budget allows and one of the claims is undecided."""
+        budget, workload, path = self.budget, self.workloads[part], store.folder / f"{part}.json"
+        options |= {"search": budget.search, "evaluations": budget.evaluations}
+        options["stop_early"] = False  # the claims are about more than the objective
+        contenders = self._contenders(part, store.folder / f"{part}-weight-decay", options)
+        outcome = read_json(path, Outcome, "delete the folder") if path.exists() else None
+        for look in range(outcome.look if outcome else 0, budget.growths + 1):
+            trials, seeds = (count * _GROWTH**look for count in (budget.trials, budget.seeds))
+            counts: dict[str, Any] = {"trials": trials, "seeds": seeds, "out": store.folder / part}
+            if outcome and look == outcome.look and outcome.is_open and look < budget.growths:
+                continue  # its study may have begun to grow, and cannot be asked to shrink
+            study = compare(workload, contenders, **counts, **options)
+            claims = self.experiment.claims
+            findings = [x for claim in claims for x in claim(part, study.analysis, workload, look)]
+            if outcome and look:  # a claim that was decided is not looked at again
+                pairs = zip(outcome.findings, findings, strict=True)
+                findings = [new if old.verdict == "undecided" else old for old, new in pairs]
+            outcome = outcome_of(study, findings, look)
+            store.write_json(path.name, outcome)
+            if not outcome.is_open:
+                break
+        assert outcome
+        return study.analysis, outcome
+
     @property
     def _pilot_trials(self) -> int:
-        return math.ceil(self.budget.trials / 2)
+        return math.ceil(self.budget.trials / 4)
 
-    def _contenders(
-        self, workload: Workload, out: Path, options: dict[str, Any]
-    ) -> Sequence[Contender]:
+    def _contenders(self, part: str, out: Path, options: dict[str, Any]) -> Sequence[Contender]:
+        contenders, workload = self.experiment.contenders(part), self.workloads[part]
         if not (pilots := self.experiment.weight_decay_from):
-            return self.experiment.contenders
+            return contenders
         pilot = compare(workload, pilots, trials=self._pilot_trials, seeds=2, out=out, **options)
         best = min(pilots, key=lambda contender: min(pilot.analysis.trial_scores(contender.name)))
-        decay = {"weight_decay": best.space["weight_decay"]}
-        return [replace(each, space={**each.space, **decay}) for each in self.experiment.contenders]
+        return [each.with_settings(weight_decay=best.space["weight_decay"]) for each in contenders]
 
     def _claim(self, store: Store) -> None:
         marker, mine = store.folder / "experiment.txt", f"{self.name} at {self.budget_name} budget"
@@ -146,7 +162,7 @@ class Replication:
             ):
                 panel(axes, analyses[part], self.workloads[part])
                 axes.set_title(part if len(analyses) > 1 else "")
-            colours = plots.colours(next(iter(analyses.values())))
+            colours = plots.colours(max(analyses.values(), key=lambda x: len(x.standings)))
             lines = [Line2D([], [], color=colour) for colour in colours.values()]
             figure.legend(
                 lines, colours, loc="outside lower center", ncols=len(lines), frameon=False

@@ -149,7 +149,7 @@ class Analysis(Evidence):
             seconds = np.array([[run.seconds[-1] for run in self.finals(name, x)] for x in steps]).T
         else:
             steps, seconds = runs[0].steps, np.array([run.seconds for run in runs])
-            values = np.array([run.curves[plan.key] for run in runs])
+            values = np.array([[run.start(plan.key), *run.curves[plan.key][1:]] for run in runs])
         gaps = values - self.scores(baseline)[: len(runs), None]
         gap, error = gaps.mean(axis=0), statistics.half_width(gaps)
         # The seeds alone would leave out what the verdict's interval knows about tuning.

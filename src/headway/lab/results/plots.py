@@ -14,7 +14,7 @@ from headway.lab.define.space import Range, values_at
 from headway.lab.results.analysis import Analysis
 from headway.lab.study import statistics
 from headway.lab.study.statistics import Floats
-from headway.lab.train.records import Run
+from headway.lab.train.records import Run, key_of
 
 # Okabe and Ito's, which colour-blind readers can tell apart. The baseline is grey.
 _COLOURS = ["#555555", "#E69F00", "#0072B2", "#009E73", "#CC79A7", "#D55E00", "#56B4E9"]
@@ -88,7 +88,7 @@ def sensitivity(axes: Axes, analysis: Analysis, knob: str) -> None:
     if all(isinstance(each, Range) and each.scale == "log" for each in knobs):
         axes.set_xscale("log")
         plain_ticks(axes.xaxis)
-    axes.set(xlabel=knob, ylabel=f"validation {analysis.plan.objective}", ylim=(low, top))
+    axes.set(xlabel=knob, ylabel=_tuned_for(analysis), ylim=(low, top))
 
 
 def tuning_progress(axes: Axes, analysis: Analysis) -> None:
@@ -99,7 +99,7 @@ def tuning_progress(axes: Axes, analysis: Analysis) -> None:
         axes.plot(np.arange(len(best)) + 1, best, color=colour, marker="." * (len(best) < 30))
     _frame_the_end(axes, shown)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlabel="trials", ylabel=f"best validation {analysis.plan.objective} so far")
+    axes.set(xlabel="trials", ylabel=f"best {_tuned_for(analysis)} so far")
 
 
 def run_length(axes: Axes, analysis: Analysis) -> None:
@@ -108,7 +108,7 @@ def run_length(axes: Axes, analysis: Analysis) -> None:
     for name, colour in colours(analysis).items():
         scores = np.array([analysis.scores(name, steps) for steps in lengths]).T
         _band(axes, np.array(lengths), scores, colour, name, marker="o")
-    axes.set(xlabel="steps in the run", ylabel=f"final {analysis.plan.key.replace('/', ' ')}")
+    axes.set(xlabel="steps in the run", ylabel=f"final {analysis.plan.measure}")
 
 
 def plain_ticks(*log_axes: Axis) -> None:
@@ -126,6 +126,10 @@ def varied_knobs(analysis: Analysis) -> Iterator[str]:
         if len({run.spec.point[knob] for run in analysis.trials(entry.name)}) > 1
     )
     return iter(dict.fromkeys(knobs))
+
+
+def _tuned_for(analysis: Analysis) -> str:
+    return key_of(analysis.plan.objective).replace("/", " ", 1)
 
 
 def _stack(runs: Sequence[Run], key: str) -> tuple[Floats, Floats]:

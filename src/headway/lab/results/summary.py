@@ -28,7 +28,7 @@ def table(analysis: Analysis) -> tuple[list[str], list[list[str]]]:
     plan, baseline = analysis.plan, analysis.standings[0]
     header = [
         "optimizer",
-        f"{plan.judged_on} {plan.objective}",
+        plan.measure,
         *baseline.metrics,
         f"minus {baseline.name}'s (95% interval)",
         "outcome",

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from headway.lab.results.analysis import Analysis, Standing
+from headway.lab.train.records import key_of
 
 
 def sentence(analysis: Analysis) -> str:
@@ -21,14 +22,13 @@ def sentence(analysis: Analysis) -> str:
         for outcome, phrase in phrases.items()
         if (names := [x.name for x in others if x.outcome == outcome])
     ]
-    measure = f"{plan.judged_on} {plan.objective}"
-    return f"Against {baseline.name}, {measure} is {_listed(clauses, ', and ')}."
+    return f"Against {baseline.name}, {plan.measure} is {_listed(clauses, ', and ')}."
 
 
 def choice(analysis: Analysis) -> tuple[Standing, str]:
     """The optimizer to use, and why."""
     plan, (baseline, *others) = analysis.plan, analysis.standings
-    lowest = f"has the lowest {plan.judged_on} {plan.objective}"
+    lowest = f"has the lowest {plan.measure}"
     if better := [x for x in others if x.outcome == "better"]:
         reason = f"{lowest} of those that beat" if len(better) > 1 else "clearly beat"
         return min(better, key=lambda x: x.difference), f"it {reason} {baseline.name}"
@@ -114,10 +114,10 @@ def _about(standing: Standing, analysis: Analysis) -> Iterator[str]:
 
 def _objective_rose(analysis: Analysis) -> bool:
     """In most of the trials whose loss fell."""
-    curves = (run.curves for name in analysis.plan.optimizers for run in analysis.trials(name))
-    learnt = [x for x in curves if x["validation/loss"][-1] < x["validation/loss"][0]]
-    objectives = [x[f"validation/{analysis.plan.objective}"] for x in learnt]
-    return 2 * sum(values[-1] > values[0] for values in objectives) > len(objectives)
+    key = key_of(analysis.plan.objective)
+    runs = (run for name in analysis.plan.optimizers for run in analysis.trials(name))
+    learnt = [x for x in runs if x.curves["validation/loss"][-1] < x.start("validation/loss")]
+    return 2 * sum(run.curves[key][-1] > run.start(key) for run in learnt) > len(learnt)
 
 
 def _listed(items: Sequence[str], last: str = " and ") -> str:

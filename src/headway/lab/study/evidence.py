@@ -51,7 +51,7 @@ class Evidence:
         return [run.score(self.plan.objective) for run in self.trials(name)]
 
     def untrained(self, name: str) -> float:
-        return float(np.mean([run.curves[self.plan.key][0] for run in self.finals(name)]))
+        return float(np.mean([run.start(self.plan.key) for run in self.finals(name)]))
 
     @property
     def margin(self) -> float:
@@ -65,7 +65,7 @@ class Evidence:
         """`at` a share of each run. One that diverged scores the worst of any, trained or not."""
         penalty = 0.0
         if any(run.diverged_at for run in runs):
-            starts = (x.curves[key.replace("train/", "validation/", 1)][0] for x in self._fresh)
+            starts = (run.start(key) for run in self._fresh)
             ends = (run.curves[key][-1] for run in finished(self._fresh))
             penalty = max([*starts, *ends])
         return np.array(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from headway.lab.define.space import Knob, Point, Range
+from headway.lab.train.records import key_of
 
 type Search = Literal["adaptive", "quasi-random", "grid"]
 type Outcome = Literal["baseline", "better", "worse", "equivalent", "undecided"]
@@ -54,7 +55,12 @@ class Plan:
     @property
     def key(self) -> str:
         """The curve that is judged."""
-        return f"{self.judged_on}/{self.objective}"
+        return key_of(self.objective, self.judged_on)
+
+    @property
+    def measure(self) -> str:
+        """That curve, in words."""
+        return self.key.replace("/", " ", 1)
 
     @property
     def final_seeds(self) -> list[int]:

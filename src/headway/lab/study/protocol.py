@@ -14,7 +14,7 @@ from headway.lab.study.evidence import Evidence
 from headway.lab.study.plan import Conclusion, Judgement, Plan, Tuning
 from headway.lab.study.rounds import Rounds, together
 from headway.lab.study.tuning import Finder, Tuned, Tuner, search_count
-from headway.lab.train.records import Run, RunSpec
+from headway.lab.train.records import Run, RunSpec, key_of
 
 _EARLY, _FIRST = 0.001, 0.04  # for each of two early looks, and for the planned end
 _LATER = 0.0076  # for all the times that a study may grow; with their early looks, 0.008
@@ -45,7 +45,7 @@ def conclude(plan: Plan, find: Finder, before: Conclusion | None) -> Rounds[dict
     if trailing:  # what the baseline gained from its other trials, so might they
         ends = yield from tuners[baseline].leaders(plan.trials)
         gain = (_scores(plan, leaders[baseline]) - _scores(plan, ends)).mean()
-        shortfall = {f"validation/{plan.objective}": float(gain)}
+        shortfall = {key_of(plan.objective): float(gain)}
         for name in trailing:
             tuned[name] = Tuned(
                 replace(tuned[name].tuning, shortfall=shortfall), tuned[name].trials

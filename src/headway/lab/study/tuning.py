@@ -15,11 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from headway.lab.define.space import Point, Range
+from headway.lab.define.workload import TRAINING_LOSS
 from headway.lab.study import designs
 from headway.lab.study.plan import Plan, Tuning
 from headway.lab.study.rounds import Rounds, together
 from headway.lab.study.surrogate import Surrogate
-from headway.lab.train.records import Run, RunSpec
+from headway.lab.train.records import Run, RunSpec, key_of
 
 type Finder = Callable[[RunSpec], Run | None]
 
@@ -104,9 +105,11 @@ class Tuner:
     def _trial(
         self, search: str, index: int, k: int, propose: Callable[[], Point], earlier: list[Run]
     ) -> Rounds[Run]:
-        plan, quarters = self._plan, len(_LEAST_SHARES) + 1
+        plan, points = self._plan, len(_LEAST_SHARES) + 1
+        if plan.objective == TRAINING_LOSS:  # which must be a mean over the same steps in all runs
+            points = plan.evaluations
         spec = RunSpec(
-            "tuning", self._name, {}, plan.tuning_seed(k), plan.steps, quarters, search, index
+            "tuning", self._name, {}, plan.tuning_seed(k), plan.steps, points, search, index
         )
         if not (run := self._find(spec)):
             (run,) = yield [replace(spec, point=propose(), least_gains=self._least_gains(earlier))]
@@ -165,7 +168,9 @@ class Tuner:
         best = min(earlier, key=self._score, default=None)
         if not (self._plan.stop_early and best and len(best.steps) > len(_LEAST_SHARES) + 1):
             return ()
-        start, *later = best.curves[f"validation/{self._plan.objective}"]
+        start, *later = best.curves[key_of(self._plan.objective)]
+        if start is None:  # the training loss has no value before the first step
+            return ()
         gains = (start - max(value, later[-1]) for value in later)
         return tuple(
             x * gain if gain > 0 else None for x, gain in zip(_LEAST_SHARES, gains, strict=False)
@@ -217,8 +222,7 @@ def _gaps(best: Run, other: Run) -> dict[str, float] | None:
     """Between the ends of their curves. One that diverged is no worse than an untrained model."""
     gaps = {}
     for key, curve in best.curves.items():
-        untrained = best.curves[key.replace("train/", "validation/", 1)][0]
-        end = untrained if other.diverged_at else other.curves[key][-1]
+        end = best.start(key) if other.diverged_at else other.curves[key][-1]
         if None not in (end, curve[-1]):
             gaps[key] = abs(end - curve[-1])
     return None if best.diverged_at else gaps

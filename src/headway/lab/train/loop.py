@@ -24,7 +24,7 @@ from headway.lab.train.environment import describe
 from headway.lab.train.failures import is_divergence
 from headway.lab.train.model import build_model, evaluating
 from headway.lab.train.randomness import own_randomness, restore_generators, seed_everything
-from headway.lab.train.records import Curves, Run, RunSpec
+from headway.lab.train.records import Curves, Run, RunSpec, key_of
 from headway.lab.train.snapshots import Snapshots
 
 CHECK_EVERY = 25  # steps between looks at the loss, each of which waits for the device
@@ -129,7 +129,7 @@ class _Trainer:
             losses = []
 
     def _is_hopeless(self) -> bool:
-        start, *later = self.curves[f"validation/{self.workload.objective}"]
+        start, *later = self.curves[key_of(self.workload.objective)]
         (least,) = self.spec.least_gains[len(later) - 1 : len(later)] or [None]
         return least is not None and start - later[-1] < least
 

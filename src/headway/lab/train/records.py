@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from headway.lab.define.space import Point
+from headway.lab.define.workload import TRAINING_LOSS
 from headway.lab.errors import LabError
 
 # For keys such as "validation/loss", a value at each evaluation. None stands for no number.
@@ -52,14 +53,25 @@ class Run:
         return self.score(objective), -(self.diverged_at or 0)
 
     def score(self, objective: str) -> float:
-        """On the validation data, where it ended."""
-        return math.inf if self.diverged_at else float(self.curves[f"validation/{objective}"][-1])
+        """What tuning goes by, where it ended."""
+        last = None if self.diverged_at else self.curves[key_of(objective)][-1]
+        return math.inf if last is None else float(last)
+
+    def start(self, key: str) -> Any:
+        """A curve's value before training. The validation loss stands for the training loss."""
+        return self.curves[key.replace("train/", "validation/", 1)][0]
+
+
+def key_of(objective: str, role: str = "validation") -> str:
+    return objective if objective == TRAINING_LOSS else f"{role}/{objective}"
 
 
 def check_run(run: Run, path: Path, is_in_place: bool, objective: str, judged_on: str) -> None:
     """Refuse a record, read from `path`, that a report could not be made from."""
     roles = {"validation", "validation" if run.spec.phase == "tuning" else judged_on}
-    scores = [run.curves.get(f"{x}/{name}", [None]) for x in roles for name in ("loss", objective)]
+    names = "loss", "loss" if objective == TRAINING_LOSS else objective
+    scores = [run.curves.get(f"{role}/{name}", [None]) for role in roles for name in names]
+    scores.append(run.curves.get(TRAINING_LOSS, [0, None])[1:] * (objective == TRAINING_LOSS))
     lengths = {len(run.steps), len(run.seconds), *map(len, run.curves.values())}
     if not is_in_place:
         raise LabError(f"{path} is not the run that belongs there; {REDO}")

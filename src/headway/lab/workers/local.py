@@ -26,15 +26,12 @@ def cores() -> int:
 
 
 def devices_for(workers: int, device: torch.device, threads: int) -> list[torch.device]:
-    """One for each worker that the machine has room for."""
+    """One for each worker that the machine has room for. They share a GPU only if it is named."""
     room = min(workers, max(1, cores() // threads))
-    if device.type == "cpu":
-        return [device] * room
     if device.type == "cuda" and device.index is None and workers > 1:
-        return [
-            torch.device("cuda", index) for index in range(min(room, torch.cuda.device_count()))
-        ]
-    return [device]
+        count = min(room, torch.cuda.device_count())
+        return [torch.device("cuda", index) for index in range(count)]
+    return [device] * (room if device.type in ("cpu", "cuda") else 1)
 
 
 @contextmanager

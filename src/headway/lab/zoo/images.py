@@ -11,17 +11,23 @@ from headway.lab.define.workload import Workload, accuracy
 from headway.lab.zoo.datasets import ImageSet, Source
 
 _MARGIN = 4  # pixels that a crop can move each way
+_GREY = 128
+_LOT = 1024  # examples
 
 
 @dataclass(frozen=True)
 class Batches:
-    """Examples held in memory, which is many times faster than a DataLoader for small models."""
+    """Examples held in memory, which is many times faster than a DataLoader for small models.
+
+    Images can stay as bytes, a quarter of the size, until `scale` makes floats of them.
+    """
 
     inputs: Tensor
     targets: Tensor
     size: int
     shuffle: bool = False
     augment: bool = False
+    scale: Callable[[Tensor], Tensor] | None = None
 
     def to(self, device: torch.device) -> "Batches":
         return replace(self, inputs=self.inputs.to(device), targets=self.targets.to(device))
@@ -30,22 +36,40 @@ class Batches:
         return -(-len(self.inputs) // self.size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for inputs, targets in self._lots():
+            inputs = crop_and_flip(inputs) if self.augment else inputs
+            inputs = self.scale(inputs) if self.scale else inputs
+            yield from zip(inputs.split(self.size), targets.split(self.size), strict=True)
+
+    def _lots(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Several batches are prepared at once, since each operation has a fixed cost."""
+        size = self.size * max(1, _LOT // self.size)
         if not self.shuffle:
-            yield from zip(self.inputs.split(self.size), self.targets.split(self.size), strict=True)
+            yield from zip(self.inputs.split(size), self.targets.split(size), strict=True)
             return
-        for rows in torch.randperm(len(self.inputs), device=self.inputs.device).split(self.size):
-            inputs = self.inputs.index_select(0, rows)
-            yield crop_and_flip(inputs) if self.augment else inputs, self.targets[rows]
+        for rows in torch.randperm(len(self.inputs), device=self.inputs.device).split(size):
+            yield self.inputs.index_select(0, rows), self.targets[rows]
 
 
 def crop_and_flip(images: Tensor) -> Tensor:
-    """Shift each image by up to four pixels each way, and mirror half of them."""
+    """Shift each image of bytes within a grey margin, and mirror half of them."""
     count, _, height, width = images.shape
-    crops = functional.pad(images, [_MARGIN] * 4).unfold(2, height, 1).unfold(3, width, 1)
+    padded = functional.pad(images.permute(0, 2, 3, 1), [0, 0] + [_MARGIN] * 4, value=_GREY)
+    both = torch.stack([padded, padded.flip(2)]).flatten(3)
+    # A crop's rows are runs of bytes, which are gathered far faster than single pixels.
+    crops = both.unfold(2, height, 1).unfold(3, width * images.size(1), images.size(1))
     down, across = torch.randint(2 * _MARGIN + 1, (2, count), device=images.device)
-    shifted = crops[torch.arange(count, device=images.device), :, down, across]
-    is_mirrored = torch.rand(count, 1, 1, 1, device=images.device) < 0.5
-    return torch.where(is_mirrored, shifted.flip(3), shifted)
+    is_mirrored = torch.randint(2, (count,), device=images.device)
+    chosen = crops[is_mirrored, torch.arange(count, device=images.device), down, across]
+    return chosen.unflatten(2, (width, -1)).permute(0, 3, 1, 2)
+
+
+def _to_signed_unit(pixels: Tensor) -> Tensor:
+    return (pixels / 127.5).sub_(1)
+
+
+def _to_unit(pixels: Tensor) -> Tensor:
+    return pixels / 255
 
 
 def shuffled(count: int) -> Tensor:
@@ -76,25 +100,26 @@ def image_workload(
     )
     validation, train = chosen.tensor_split([len(chosen) // 10])
 
-    def scaled(pixels: Tensor) -> Tensor:
-        """Colour images to [-1, 1], as in the AdamT paper, and grey ones to [0, 1]."""
+    def batches(pixels: Tensor, targets: Tensor, size: int, **options: bool) -> Batches:
+        """Colour images go to [-1, 1], as in the AdamT paper, and grey ones to [0, 1]."""
         if grey:
-            return pixels.float().mean(dim=1) / 255
-        return pixels / 127.5 - 1 if kind.shape[0] == 3 else pixels / 255
+            return Batches(pixels.float().mean(dim=1) / 255, targets, size, **options)
+        scale = _to_signed_unit if kind.shape[0] == 3 else _to_unit
+        return Batches(pixels, targets, size, **options, scale=scale)
 
     note = ""
     if source.generated:
         note = "(generated data)"
     elif (len(chosen), len(test)) != (kind.sizes["train"], kind.sizes["test"]):
         note = f"(reduced to {len(chosen):,} + {len(test):,} images)"
-    batches = Batches(scaled(images[train]), labels[train], batch, shuffle=True, augment=augment)
+    training = batches(images[train], labels[train], batch, shuffle=True, augment=augment)
     return Workload(
         name=note,
         model=lambda: model().to(memory_format=torch.channels_last),
         loss=functional.cross_entropy,
-        train=batches,
-        validation=Batches(scaled(images[validation]), labels[validation], 500),
-        test=Batches(scaled(test_images[test]), test_labels[test], 500),
+        train=training,
+        validation=batches(images[validation], labels[validation], 500),
+        test=batches(test_images[test], test_labels[test], 500),
         metrics={"accuracy": accuracy},
-        steps=epochs * len(batches),
+        steps=epochs * len(training),
     )

@@ -30,7 +30,7 @@ def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
     return nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
 
 
-def _conv_norm(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
+def conv_norm(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
     return nn.Sequential(_conv(inputs, outputs, size, stride), nn.BatchNorm2d(outputs))
 
 
@@ -38,7 +38,7 @@ def _norm_conv(inputs: int, outputs: int, size: int) -> nn.Module:
     return nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(), _conv(inputs, outputs, size))
 
 
-def _classifier(width: int, classes: int) -> list[nn.Module]:
+def classifier(width: int, classes: int) -> list[nn.Module]:
     return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes)]
 
 
@@ -47,12 +47,12 @@ def vgg(blocks: tuple[int, ...] = (2, 2, 3, 3, 3), width: int = 64, classes: int
     layers, inputs = [], 3
     for stage, depth in enumerate(blocks):
         for _ in range(depth):
-            layers += [_conv_norm(inputs, inputs := width << min(stage, 3), 3), nn.ReLU()]
+            layers += [conv_norm(inputs, inputs := width << min(stage, 3), 3), nn.ReLU()]
         layers.append(nn.MaxPool2d(2))
-    return nn.Sequential(*layers, *_classifier(inputs, classes))
+    return nn.Sequential(*layers, *classifier(inputs, classes))
 
 
-class _DenseLayer(nn.Module):
+class DenseLayer(nn.Module):
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__()
         self.branch = nn.Sequential(*layers)
@@ -73,24 +73,24 @@ def densenet(
             width //= 2
         for _ in range(depth):
             layers.append(
-                _DenseLayer(_norm_conv(width, 4 * growth, 1), _norm_conv(4 * growth, growth, 3))
+                DenseLayer(_norm_conv(width, 4 * growth, 1), _norm_conv(4 * growth, growth, 3))
             )
             width += growth
-    return nn.Sequential(*layers, nn.BatchNorm2d(width), nn.ReLU(), *_classifier(width, classes))
+    return nn.Sequential(*layers, nn.BatchNorm2d(width), nn.ReLU(), *classifier(width, classes))
 
 
 class _Bottleneck(nn.Module):
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
         self.branch = nn.Sequential(
-            _conv_norm(inputs, width, 1),
+            conv_norm(inputs, width, 1),
             nn.ReLU(),
-            _conv_norm(width, width, 3, stride),
+            conv_norm(width, width, 3, stride),
             nn.ReLU(),
-            _conv_norm(width, 4 * width, 1),
+            conv_norm(width, 4 * width, 1),
         )
         keeps_shape = stride == 1 and inputs == 4 * width
-        self.shortcut = nn.Identity() if keeps_shape else _conv_norm(inputs, 4 * width, 1, stride)
+        self.shortcut = nn.Identity() if keeps_shape else conv_norm(inputs, 4 * width, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.relu(self.branch(x) + self.shortcut(x))
@@ -103,15 +103,15 @@ def resnet(
     small_images: bool = False,
 ) -> nn.Module:
     """A bottleneck ResNet (He and others, 2016); by default, ResNet-50."""
-    layers = [_conv_norm(3, width, 3), nn.ReLU()]
+    layers = [conv_norm(3, width, 3), nn.ReLU()]
     if not small_images:
-        layers = [_conv_norm(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+        layers = [conv_norm(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
     inputs = width
     for stage, depth in enumerate(blocks):
         for index in range(depth):
             layers.append(_Bottleneck(inputs, width << stage, 2 if stage and not index else 1))
             inputs = 4 * width << stage
-    return nn.Sequential(*layers, *_classifier(inputs, classes))
+    return nn.Sequential(*layers, *classifier(inputs, classes))
 
 
 class _Block(nn.Module):
