@@ -16,10 +16,10 @@ from packaging.requirements import Requirement
 
 STEP = """
 import torch, headway
-model = torch.nn.Linear(4, 4)
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
 for kind in headway.AdamWT, headway.Acutum, headway.MuonT:
     model(torch.ones(4)).sum().backward()
-    (optimizer := kind(model.parameters())).step()
+    (optimizer := kind(model if kind is headway.MuonT else model.parameters())).step()
 print(optimizer.engines(), headway.__file__)
 """
 UPDATE = """

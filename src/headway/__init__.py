@@ -13,12 +13,14 @@ if TYPE_CHECKING:
         AdamWT,
         Ball,
         Box,
+        Muon,
         MuonT,
         Padam,
         RMSpropT,
         RuleOptimizer,
         StepInBackward,
         muon_groups,
+        use_in_trainer,
     )
 
 __all__ = [
@@ -30,12 +32,14 @@ __all__ = [
     "AdamaxT",
     "Ball",
     "Box",
+    "Muon",
     "MuonT",
     "Padam",
     "RMSpropT",
     "RuleOptimizer",
     "StepInBackward",
     "muon_groups",
+    "use_in_trainer",
 ]
 __version__ = "0.1.0"
 

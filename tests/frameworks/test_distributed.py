@@ -178,20 +178,29 @@ def test_mixed_meshes_odd_gradients_and_every_engine():
 
 
 def _stacks_of_matrices():
-    mesh, sent = dist.init_device_mesh("cpu", (3,)), []
-    for count in (2, 7):
-        shapes = [(4, 5)] * count
+    mesh = dist.init_device_mesh("cpu", (3,))
+
+    def run(kind, shapes, dim=0, **layout):
+        """Return the collectives in a step that learns no whitening."""
         alone = [x.requires_grad_() for x in noise(shapes, 9, torch.float64)]
-        spread = [distribute_tensor(x.detach().clone(), mesh, [Shard(0)]) for x in alone]
-        for a, b, grad in zip(alone, spread, noise(shapes, 0, torch.float64), strict=True):
-            a.grad, b.requires_grad_().grad = grad, distribute_tensor(grad, mesh, [Shard(0)])
-        headway.MuonT(alone).step()
-        sent.append(collectives(headway.MuonT(spread).step))
+        spread = [distribute_tensor(x.detach().clone(), mesh, [Shard(dim)]) for x in alone]
+        one, many = (kind([{"params": x, **layout}], orthogonalize=True) for x in (alone, spread))
+        for seed in range(2):
+            for a, b, grad in zip(alone, spread, noise(shapes, seed, torch.float64), strict=True):
+                a.grad, b.requires_grad_().grad = grad, distribute_tensor(grad, mesh, [Shard(dim)])
+            one.step()
+            sent = collectives(many.step)
         assert_equal_to_rounding(spread, alone)
-    assert sent == [2, 2]
+        return sent
+
+    for count in (2, 7):
+        assert run(headway.Muon, [(4, 5)] * count) == 2
+        assert run(headway.MuonT, [(4, 5)] * count, blocks=(1, 3)) == 3
+    assert run(headway.MuonT, [(4, 6, 5)] * 2, stacked=True, blocks=2) == 0
+    assert run(headway.MuonT, [(2, 6, 5)], dim=1, stacked=True) == 2
 
 
-def test_matrices_of_one_shape_are_dealt_out_and_back_in_two_collectives():
+def test_matrices_of_one_shape_are_dealt_out_together_and_experts_stay_where_they_are():
     on_ranks(3, _stacks_of_matrices)
 
 
@@ -362,6 +371,8 @@ def _fsdp1():
         ):
             with pytest.raises(RuntimeError, match=f"FSDP1.*{fault}.*fully_shard"):
                 build(model.parameters())
+        with pytest.raises(RuntimeError, match=r"FSDP1.*cannot be orthogonalized"):
+            headway.Muon(model)
         with pytest.raises(RuntimeError, match="cannot step in backward: FSDP1"):
             headway.StepInBackward(optimizer)
 

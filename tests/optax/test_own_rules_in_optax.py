@@ -3,13 +3,12 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import noise, parameters
+from helpers import noise
 from own_rules import PAIRS, SHAPES, expected, lion, rule_of, start
 
 import headway
 from headway.optax import scale_by_rule
 from headway.rules import Rule
-from headway.rules.muont import MUONT
 
 
 @pytest.mark.parametrize(("update", "by_hand"), PAIRS)
@@ -54,12 +53,6 @@ def test_it_clips_and_maximizes():
     [
         (lambda: scale_by_rule(headway.Acutum), "takes a Rule"),
         (lambda: scale_by_rule(rule_of(lion), wieght_decay=1), "no setting 'wieght_decay'"),
-        (
-            lambda: scale_by_rule(
-                MUONT, **headway.MuonT.settings_among(headway.MuonT(parameters()).defaults)
-            ),
-            "orthogonalizes",
-        ),
     ],
 )
 def test_what_it_cannot_run_is_refused(build, message):

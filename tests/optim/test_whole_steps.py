@@ -85,7 +85,9 @@ def test_ctrl_c_anywhere_leaves_a_step_taken_or_not(make, is_awkward):
 def test_running_out_of_memory_in_a_matrix_product_tears_no_tensor(engine, dtype, monkeypatch):
     monkeypatch.setattr(job, "_CPU_WAVE", 1)
     monkeypatch.setattr(job, "_ACCELERATOR_WAVE", 1)
-    whole, broken = (headway.MuonT(parameters(dtype=dtype), engine=engine) for _ in range(2))
+    whole, broken = (
+        headway.MuonT(parameters(dtype=dtype), orthogonalize=True, engine=engine) for _ in range(2)
+    )
     train(whole, 2)
     train(broken, 1)
     before, calls, orthogonalize = rows_of(broken), count(), job.orthogonalize

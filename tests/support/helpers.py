@@ -23,7 +23,7 @@ OPTIMIZERS = {
     "rmspropt": ("RMSpropT", {"lr": 1e-3, "momentum": 0.5, "centered": True}),
     "adamaxt": ("AdamaxT", {}),
     "adadeltat": ("AdadeltaT", {"weight_decay": 0.1}),
-    "muont": ("MuonT", {"weight_decay": 0.1, "precision": "float32"}),
+    "muont": ("MuonT", {"weight_decay": 0.1, "precision": "float32", "orthogonalize": True}),
     "padam": ("Padam", {}),
     "adabound": ("AdaBound", {"gamma": 0.5, "final_ratio": 10}),
 }

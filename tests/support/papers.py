@@ -6,6 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from headway.rules.matrices.polynomials import fitted
+
+LARGEST_SQUARE = 256  # of MuonT's whitening factors
+
 
 class PaperAdamT:
     """Steps a list of arrays in place. A gradient of None skips its array."""
@@ -183,10 +187,23 @@ class PaperElementwise:
 
 
 class PaperMuonT(PaperAdamT):
-    """Muon's definition, on singular values instead of by matrix products."""
+    """The manual's definition, on singular values and with whole factors instead of by blocks.
 
-    def __init__(self, xs, shapes=None, orthogonalize=True, precision=None, **settings):
+    Only the fitted coefficients are headway's. They have a test of their own.
+    """
+
+    def __init__(
+        self,
+        xs,
+        shapes=None,
+        orthogonalize=True,
+        precision=None,
+        whiten=True,
+        ns_coefficients=None,
+        **settings,
+    ):
         super().__init__(xs, decoupled=True, **settings)
+        self.whiten, self.repeated = whiten, ns_coefficients
         for memory, shape in zip(self.memory, shapes or [x.shape for x in xs], strict=True):
             is_matrix = len(shape) > 1 and min(shape[0], np.prod(shape[1:])) > 1
             memory["is_matrix"] = orthogonalize and is_matrix
@@ -200,14 +217,37 @@ class PaperMuonT(PaperAdamT):
         trend = c * f * s["bm"] + (1 - c) * (level - s["lm"]) if h.trend else 0
         s.update(t=t, lm=level, bm=trend)
         m = level / (1 - b**t) + (1 - c * f) * trend / ((1 - c) * (1 - (c * f) ** t))
+        m = m.reshape(len(x), -1) / (abs(m).max() or 1)
 
-        u, sizes, v = np.linalg.svd(m.reshape(len(x), -1), full_matrices=False)
-        sizes = sizes / max(np.linalg.norm(sizes), 1e-7 / (1 - b**t))
-        for _ in range(5):
-            sizes = 3.4445 * sizes - 4.7750 * sizes**3 + 2.0315 * sizes**5
-        direction = 0.2 * np.sqrt(max(len(x), x.size / len(x))) * (u * sizes) @ v
-        x -= h.lr * (direction.reshape(x.shape) + h.weight_decay * x)
+        if not self.whiten:
+            direction = self._orthogonalized(m)
+        else:
+            left, right = s.get("factors") or map(np.eye, m.shape)
+            inner = self._orthogonalized(left.T @ m @ right)
+            direction = left @ inner @ right.T
+            direction *= np.linalg.norm(inner) / (np.linalg.norm(direction) or 1)
+            if t % 4 == 1:
+                m = m / (np.sqrt(np.mean(m * m)) or 1)
+                s["factors"] = self._learned(m, left, right), self._learned(m.T, right, left)
+        x -= h.lr * (0.2 * np.sqrt(max(m.shape)) * direction.reshape(x.shape) + h.weight_decay * x)
         return None
+
+    def _orthogonalized(self, m):
+        u, sizes, v = np.linalg.svd(m, full_matrices=False)
+        sizes = sizes / (np.linalg.norm(sizes, 2 if self.repeated else 8) or 1)
+        for a, b, c in [self.repeated] * 5 if self.repeated else fitted(3 if self.whiten else 5):
+            sizes = a * sizes + b * sizes**3 + c * sizes**5
+        return (u * sizes) @ v
+
+    @staticmethod
+    def _learned(m, own, other):
+        p, q, side = own @ own.T, other @ other.T, len(own)
+        parts = np.arange(side) // next(x for x in range(LARGEST_SQUARE, 0, -1) if side % x == 0)
+        white = p @ m @ q
+        spread = (white @ white.T + 1e-3 * np.trace(q @ q) * p @ p) * (parts[:, None] == parts)
+        spread *= side / np.trace(spread)
+        own = own - 0.04 / (1 + 0.04 * np.linalg.norm(spread)) * spread @ own
+        return own * np.sqrt(side) / np.linalg.norm(own)
 
 
 def paper_for(name, xs, shapes=None, **settings):

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from headway.lab.comparing import compare as compare
     from headway.lab.define.contenders import Contender as Contender
-    from headway.lab.define.groups import combine_groups as combine_groups
     from headway.lab.define.presets import built_in as built_in
     from headway.lab.define.space import Range as Range
     from headway.lab.define.torch_muon import MuonWithAdamW as MuonWithAdamW
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from headway.lab.errors import LabError as LabError
     from headway.lab.results.comparison import Comparison as Comparison
     from headway.lab.results.comparison import load as load
+    from headway.optim.groups import combine_groups as combine_groups
 
 _HOMES = {
     "Comparison": "results.comparison",
@@ -26,7 +26,7 @@ _HOMES = {
     "Workload": "define.workload",
     "accuracy": "define.workload",
     "built_in": "define.presets",
-    "combine_groups": "define.groups",
+    "combine_groups": ".optim.groups",
     "compare": "comparing",
     "error_rate": "define.workload",
     "load": "results.comparison",
@@ -38,5 +38,5 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `headway --help` imports nothing heavy.
     if name in _HOMES:
         import_module("headway.lab.errors").check_extra()
-        return getattr(import_module(f"headway.lab.{_HOMES[name]}"), name)
+        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
     raise AttributeError(f"module 'headway.lab' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""AdamT, Acutum and the trend family as Optax transformations, from the same rules as torch's."""
+"""Our optimizers as Optax transformations, from the same rules as torch's."""
 
 from importlib.util import find_spec
 
@@ -7,6 +7,7 @@ if find_spec("optax") is None:
 
 from headway.optax.adapter import RuleState, scale_by_rule
 from headway.optax.aliases import acutum, adadeltat, adamaxt, adamt, adamwt, rmspropt
+from headway.optax.muons import Matrices, muon, muont
 from headway.optax.transforms import (
     scale_by_acutum,
     scale_by_adadeltat,
@@ -16,12 +17,15 @@ from headway.optax.transforms import (
 )
 
 __all__ = [
+    "Matrices",
     "RuleState",
     "acutum",
     "adadeltat",
     "adamaxt",
     "adamt",
     "adamwt",
+    "muon",
+    "muont",
     "rmspropt",
     "scale_by_acutum",
     "scale_by_adadeltat",

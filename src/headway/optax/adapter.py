@@ -1,6 +1,7 @@
 """Makes an Optax transformation of any rule."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from headway.optax.interpreter import step
+from headway.optax.matrices import new_whitening, orthogonalize
+from headway.rules.matrices.recipe import WHITENING
 from headway.rules.trace.program import column, without_restarts
 from headway.rules.trace.rule import Rule
 from headway.rules.trace.settings import Unread
@@ -34,8 +37,8 @@ def scale_by_rule(rule: Rule, **settings: Any) -> optax.GradientTransformation:
         raise TypeError(f"{rule.name} has no setting {min(unknown)!r}")
     given = jax.tree.map(_unread, settings)
     whole, numbers = rule.read({"lr": 1.0, "weight_decay": 0.0, "maximize": False} | given)
-    if whole.stages:
-        raise TypeError(f"{rule.name} orthogonalizes, which headway.optax cannot")
+    recipe = whole.stages.recipe if whole.stages else None
+    whitens = bool(recipe and recipe.whiten)
     whole = without_restarts(whole)  # for which XLA would copy a slot
     program = replace(whole, outputs=(_descent(whole.outputs[0]), *whole.outputs[1:]))
     needs_params = "param" in program.columns_read
@@ -47,6 +50,10 @@ def scale_by_rule(rule: Rule, **settings: Any) -> optax.GradientTransformation:
 
         with jax.numpy_dtype_promotion("standard"):
             slots = {name: jax.tree.map(zeros, params) for name in program.slots}
+            for path, leaf in jax.tree.leaves_with_path(params) if recipe else ():
+                _check_matrix(jax.tree_util.keystr(path), jnp.shape(leaf), recipe)
+            if recipe and whitens:
+                slots[WHITENING] = jax.tree.map(partial(new_whitening, recipe=recipe), params)
         return RuleState(jnp.zeros([], jnp.int32), slots)
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[optax.Updates, RuleState]:
@@ -58,15 +65,34 @@ def scale_by_rule(rule: Rule, **settings: Any) -> optax.GradientTransformation:
             raise ValueError(f"{rule.name}'s step depends on the parameters: pass them to update")
         points = grads if params is None else tree.flatten_up_to(params)
         rows = list(zip(points, *slots, grads, strict=True))
+        factors = tree.flatten_up_to(state.slots[WHITENING]) if whitens else [None] * len(rows)
+        live = [index for index, row in enumerate(rows) if row[-1] is not None]
+
+        def direct(row: int, momentum: jax.Array) -> jax.Array:
+            assert recipe
+            at = live[row]
+            direction, factors[at] = orthogonalize(momentum, factors[at], count, recipe)
+            return direction
+
         with jax.numpy_dtype_promotion("standard"):
-            stepped = iter(step(program, numbers, count, [x for x in rows if x[-1] is not None]))
+            stepped = iter(step(program, numbers, count, [rows[at] for at in live], direct))
         results = [[None, *row[1:-1]] if row[-1] is None else next(stepped) for row in rows]
         directions, *new = (
             tree.unflatten([row[index] for row in results]) for index in range(len(program.outputs))
         )
-        return directions, RuleState(count, dict(zip(program.slots, new, strict=True)))
+        kept = {WHITENING: tree.unflatten(factors)} if whitens else {}
+        return directions, RuleState(count, dict(zip(program.slots, new, strict=True)) | kept)
 
     return optax.GradientTransformation(init, update)
+
+
+def _check_matrix(name: str, shape: tuple[int, ...], recipe: Any) -> None:
+    try:
+        if not recipe.suits(shape):
+            raise ValueError(f"has shape {shape}, and so cannot be orthogonalized")
+        recipe.pieces_of(shape)
+    except ValueError as error:
+        raise ValueError(f"the parameter {name} {error}") from None
 
 
 def _unread(setting: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from headway.rules.trace.program import Program
+from headway.rules.trace.program import Program, schedule
 from headway.rules.trace.symbols import Value
 
 
@@ -48,9 +48,16 @@ _OPS: dict[str, Callable[..., Any]] = {
 
 
 def step(
-    program: Program, numbers: Sequence[Any], count: jax.Array, rows: list[tuple[Any, ...]]
+    program: Program,
+    numbers: Sequence[Any],
+    count: jax.Array,
+    rows: list[tuple[Any, ...]],
+    direct: Callable[[int, jax.Array], jax.Array],
 ) -> list[list[jax.Array]]:
-    """For each row of a parameter, its slots and its gradient, its direction and its new slots."""
+    """For each row of a parameter, its slots and its gradient, its direction and its new slots.
+
+    `direct` orthogonalizes a value in the row with a given number, if the program asks for that.
+    """
     scalars: dict[Any, dict[Value, Any]] = defaultdict(dict)  # by dtype, for all leaves
     leaves, numbers = [], list(numbers)
     for row in rows:
@@ -68,7 +75,11 @@ def step(
             leaf[norm] = _sqrt(own if total is None else total)
 
     results = []
-    for row, leaf in zip(rows, leaves, strict=True):
+    cuts = [value for value in schedule(program.outputs) if value.op == "orthogonalized"]
+    for index, (row, leaf) in enumerate(zip(rows, leaves, strict=True)):
+        for cut in cuts:
+            momentum = _in_dtype(leaf[cut.args[0]], jnp.result_type(jnp.float32, *row[1:-1] or row))
+            leaf[cut] = _as_real(direct(index, momentum))
         outputs = (leaf[value] for value in program.outputs)
         dtypes = jnp.result_type(row[0], row[-1]), *map(jnp.result_type, row[1:-1])
         results.append(list(map(_in_dtype, outputs, dtypes)))

@@ -74,7 +74,6 @@ class RuleOptimizer(torch.optim.Optimizer):
     rule: ClassVar[Rule]
     counterpart: ClassVar[type[torch.optim.Optimizer] | None] = None  # for `from_torch`
     has_decoupled_decay: ClassVar[bool] = False  # which its counterpart's must match
-    for_vectors: ClassVar[Group] = {}  # settings that spare them, if the rule orthogonalizes
     is_partitioned = False  # whether other ranks' optimizers hold the rest of the model
     _check_predecessor: Callable[[], None] | None = None  # set by `from_torch`
     profile_hook_step = staticmethod(hooks.wrap_if_watched)
@@ -134,7 +133,9 @@ class RuleOptimizer(torch.optim.Optimizer):
         """
         switching.check_counterpart(optimizer, cls.counterpart, cls.__name__)
         schedulers = switching.schedulers_of(optimizer, scheduler)
-        groups = switching.groups_of(optimizer, overrides, cls.__name__, cls.has_decoupled_decay)
+        groups = switching.groups_of(
+            optimizer, overrides, cls.rule, cls.__name__, cls.has_decoupled_decay
+        )
         shared = {key: x for key, x in optimizer.defaults.items() if key in cls.rule.settings}
         new = cls(groups, **shared | overrides)
         switching.copy_state(optimizer, new, cls.rule)
@@ -259,4 +260,4 @@ class RuleOptimizer(torch.optim.Optimizer):
         if not (projection is None or isinstance(projection, Box | Ball) or callable(projection)):
             raise ValueError(f"projection must be a Box, a Ball or a function, got {projection!r}")
         options = self.engine, self.state_dtype, projection, self.is_partitioned
-        return Config(self.rule, self.for_vectors, *options)
+        return Config(self.rule, *options)

@@ -7,23 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.engines.matrices.job import is_matrix
 from headway.engines.shards.wrappers import local, local_like, wrap
-from headway.engines.state.creation import copy_slot, in_dtypes, step_count
+from headway.engines.state.creation import copy_slot, in_dtypes, step_count, whitening_for
 from headway.engines.tensors.checks import MisfitError, check_slot
 from headway.engines.tensors.dtypes import slot_dtypes
 from headway.optim.step.config import Config
 from headway.optim.step.groups import Group, State, name_of
+from headway.rules.matrices.recipe import WHITENING
+from headway.rules.muon import FOR_ADAM
 from headway.rules.trace.program import Program
 from headway.rules.trace.rule import Rule
 from headway.rules.trace.settings import FLAG
 
-FORMAT = 1
+_FORMATS = {"MuonT": 2}  # and 1 for the others
 
 
 def stamp(rule: Rule, is_8_bit: bool = False) -> dict[str, Any]:
     """Kept in every group, since distributed checkpoints drop any other place for it."""
-    return {"algorithm": rule.name, "format_version": FORMAT, "has_8_bit_state": is_8_bit}
+    version = _FORMATS.get(rule.name, 1)
+    return {"algorithm": rule.name, "format_version": version, "has_8_bit_state": is_8_bit}
 
 
 def check_settings(rule: Rule, group: Mapping[str, Any]) -> None:
@@ -31,6 +33,14 @@ def check_settings(rule: Rule, group: Mapping[str, Any]) -> None:
     FLAG.read("capturable", group.get("capturable", False), [])
     values = {name: group.get(name) for name in rule.settings}
     rule.read(values | {name: x.cpu() for name, x in values.items() if isinstance(x, Tensor)})
+
+
+def program_for(param: Tensor, rule: Rule, group: Mapping[str, Any]) -> Program:
+    """The group's own, unless that orthogonalizes and the parameter is no matrix."""
+    program = rule.read(group)[0]
+    if program.stages and not program.stages.recipe.suits(param.shape):
+        return rule.read({**group, **FOR_ADAM})[0]
+    return program
 
 
 def has_8_bit_state(group: Mapping[str, Any], state: Mapping[Any, Any]) -> bool:
@@ -68,12 +78,10 @@ def read_state(
 
     for saved, group in zip(saved_groups, groups, strict=True):
         _check_nothing_was_cast(saved, saved_state)
-        for_matrices = rule.read(saved)[0]
-        for_vectors = rule.read({**saved, **config.for_vectors})[0]
         for key, param in zip(saved["params"], group["params"], strict=True):
             try:
                 if values := saved_state.get(key):
-                    program = for_matrices if is_matrix(param) else for_vectors
+                    program = program_for(param, rule, saved)
                     state[param] = _copy_state(values, param, program, config.state_dtype)
             except MisfitError as misfit:
                 raise ValueError(f"in the checkpoint, {name_of(param, groups)} {misfit}") from None
@@ -118,10 +126,10 @@ def _check_group(saved: Any, group: Group, index: int, rule: Rule) -> None:
         )
     if saved["algorithm"] != rule.name:
         raise ValueError(f"the checkpoint is from {saved['algorithm']}, not {rule.name}")
-    if saved.get("format_version") != FORMAT:
+    if saved.get("format_version") != (version := stamp(rule)["format_version"]):
         raise ValueError(
             f"the checkpoint has format {saved.get('format_version')!r}, "
-            f"but this version of headway reads format {FORMAT}; upgrade headway"
+            f"but this version of headway reads format {version}; upgrade headway"
         )
     if missing:
         raise ValueError(f"group {index} of the checkpoint lacks {missing}")
@@ -149,7 +157,8 @@ def _check_nothing_was_cast(group: Mapping[str, Any], state: Mapping[Any, Any]) 
 def _copy_state(
     values: Any, param: Tensor, program: Program, state_dtype: torch.dtype | None
 ) -> dict[str, Any]:
-    for name in ("step", *program.slots):
+    recipe = program.stages.recipe if program.stages and program.stages.recipe.whiten else None
+    for name in ("step", *program.slots, *[WHITENING] * bool(recipe)):
         if name not in values:
             raise MisfitError(f"has state with no {name!r}")
     for name in program.slots:
@@ -161,4 +170,6 @@ def _copy_state(
     if state_dtype:
         slots = in_dtypes(slots, program, slot_dtypes(program, param.dtype, state_dtype))
     state |= {name: wrap(slot, param) for name, slot in zip(program.slots, slots, strict=True)}
+    if recipe:
+        state[WHITENING] = whitening_for(param, recipe, values[WHITENING])
     return state | {name: copy.deepcopy(x) for name, x in values.items() if name not in state}

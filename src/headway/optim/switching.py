@@ -44,10 +44,12 @@ def _with_inner(scheduler: Any) -> Iterator[Any]:
                 yield from _with_inner(item)
 
 
-def groups_of(old: Optimizer, overrides: Group, name: str, decouples: bool) -> list[Group]:
+def groups_of(
+    old: Optimizer, overrides: Group, rule: Rule, name: str, decouples: bool
+) -> list[Group]:
     """Copies without the settings that are overridden; ValueError if a meaning would change."""
     for group in old.param_groups:
-        is_decoupled = bool(group.get("decoupled_weight_decay"))
+        is_decoupled = bool(group.get("decoupled_weight_decay", isinstance(old, torch.optim.Muon)))
         if group["weight_decay"] and is_decoupled != decouples:
             better = "AdamWT" if is_decoupled else "AdamT"
             raise ValueError(f"{name} would apply this weight decay in another way; use {better}")
@@ -55,7 +57,7 @@ def groups_of(old: Optimizer, overrides: Group, name: str, decouples: bool) -> l
             raise ValueError(f"{name} has no dampening; pass lr, times 1 − dampening")
         if "lr" in overrides and "initial_lr" in group and not group["lr"]:
             raise ValueError("a schedule that is now at zero cannot be rescaled to another lr")
-    dropped = _TORCHS_ALONE | overrides.keys()
+    dropped = (_TORCHS_ALONE - rule.settings.keys()) | overrides.keys()
     return [{key: x for key, x in was.items() if key not in dropped} for was in old.param_groups]
 
 

@@ -1,65 +1,97 @@
-"""Orthogonalizes a stack of matrices with matrix products alone."""
+"""Orthogonalizes a batch of matrices with matrix products alone."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-# Keller Jordan's quintic, which trades convergence for a steep slope at zero.
-_A, _B, _C = 3.4445, -4.7750, 2.0315
-_LEAST_NORM = 1e-7
-_WORTH_HALVING = 512  # rows, from which a symmetric product is worth a second call
+from headway.rules.matrices.polynomials import Quintic
+from headway.rules.matrices.recipe import Recipe
+
+_LEAST_NORM = 1e-30  # which only a matrix of zeros is below
+_WORTH_NARROWING = 128  # the shorter side, below which a CPU spends longer converting than it saves
+# The fewest rows that are worth a call of their own, in a symmetric product.
+_CPU_PANEL, _NARROW_CPU_PANEL, _ACCELERATOR_PANEL = 128, 256, 1024
 
 
-def orthogonalize(stack: Tensor, precision: str | None) -> Tensor:
-    """Each of the stack with singular values near √max(rows, columns), so elements near one."""
-    if stack.is_complex():
-        parts = orthogonalize(torch.view_as_real(stack), precision)
-        return torch.complex(*parts.to(torch.promote_types(parts.dtype, torch.float32)).unbind(-1))
-    dtype = getattr(torch, precision or ("float32" if stack.is_cpu else "bfloat16"))
-    x = stack.flatten(2).to(torch.float64 if stack.dtype == torch.float64 else dtype).squeeze(0)
-    by_row = torch.linalg.vector_norm(x, dim=-1, keepdim=True)  # one long sum would lose digits
-    x = x / torch.linalg.vector_norm(by_row, dim=-2, keepdim=True).clamp_min_(_LEAST_NORM)
+def product_dtype(like: Tensor, side: int, precision: str | None) -> torch.dtype:
+    """For matrices whose shorter side is `side`."""
+    if like.dtype.to_real() == torch.float64:
+        return torch.float64
+    if precision is None:
+        is_narrow = not like.is_cpu or (side >= _WORTH_NARROWING and cpu_has_bfloat16())
+        return torch.bfloat16 if is_narrow else torch.float32
+    return torch.bfloat16 if precision == "bfloat16" else torch.float32
 
+
+@cache
+def cpu_has_bfloat16() -> bool:
+    """Without these instructions, bfloat16 products take ten to a hundred times float32's time."""
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(features.get("avx512_bf16") and torch.backends.mkldnn.is_available())
+
+
+def iterate(x: Tensor, recipe: Recipe) -> Tensor:
+    """A fixed quintic needs singular values of at most one. Fitted ones find their own scale."""
+    quintics, is_scaled = recipe.quintics, recipe.ns_coefficients is not None
     short, long = sorted(x.shape[-2:])
-    # In bfloat16, a leap's rounding could push a singular value to where the quintic diverges.
-    *leaps, last = (3, 2) if long >= 2 * short and x.dtype != torch.bfloat16 else (1, 1, 1, 1, 1)
-    with torch._C._DisableAutocast():
-        for steps in leaps:
-            x = _leap(x, steps)
-        return _leap(x, last, long**0.5).reshape(stack.shape)
+    # A leap's rounding can push a singular value to where a quintic diverges. The fitted ones have
+    # room for a short leap's in bfloat16.
+    length = 1 if long < 2 * short else 5 if _is_precise(x) else 1 if is_scaled else 2
+    for at in range(0, len(quintics), length):
+        x = _leap(x, quintics[at : at + length], is_scaled or at > 0)
+    return x
 
 
-def _leap(x: Tensor, steps: int, scale: float = 1.0) -> Tensor:
-    """Steps of x ← (A + B G + C G²) x, where G = x xᵀ is taken along the shorter side.
+def _is_precise(x: Tensor) -> bool:
+    """Whether its products keep float32's digits, which a setting of torch's can trade away."""
+    backend: Any = torch.backends.mkldnn if x.is_cpu else torch.backends.cuda
+    is_full = (x.is_cpu or x.is_cuda) and backend.matmul.fp32_precision in ("none", "ieee")
+    return x.dtype == torch.float64 or (x.dtype == torch.float32 and is_full)
+
+
+def _leap(x: Tensor, quintics: Sequence[Quintic], is_scaled: bool) -> Tensor:
+    """Steps of x ← (a + b G + c G²) x, where G = x xᵀ is taken along the shorter side.
 
     Several are multiplied together at G's size, and only their product meets x.
     """
-    add_product = torch.addmm if x.ndim == 2 else torch.baddbmm
     is_tall = x.size(-2) > x.size(-1)
-    gram = _times_transpose(x.mT if is_tall else x)
-    factor = _square_terms(gram)  # the steps' product is `diagonal` times the identity, plus this
-    diagonal, step = _A, factor
-    for _ in range(steps - 1):
-        half = add_product(gram, step, gram, beta=_A)
-        gram = add_product(half, half, step, beta=_A)
-        step = _square_terms(gram)
-        factor = add_product(factor, step, factor, beta=_A).add_(step, alpha=diagonal)
-        diagonal *= _A
-    pair = (x, factor.mT) if is_tall else (factor, x)
-    return add_product(x, *pair, beta=diagonal * scale, alpha=scale)
+    gram = _symmetric(x.mT, x) if is_tall else _symmetric(x, x.mT)
+    square = _symmetric(gram, gram)
+    if not is_scaled:
+        # The norm of G² bounds the largest singular value far more tightly than that of x does.
+        wide = torch.promote_types(x.dtype, torch.float32)
+        norm = torch.linalg.vector_norm(square, dim=-1, keepdim=True, dtype=wide)
+        norm = torch.linalg.vector_norm(norm, dim=-2, keepdim=True).clamp_min_(_LEAST_NORM)
+        gram *= (shrink := norm.rsqrt())
+        square /= norm
+    step = _polynomial(gram, square, quintics[0])
+    total = step if is_scaled else (step * shrink.sqrt()).to(x.dtype)
+    for quintic in quintics[1:]:
+        gram = _symmetric(_symmetric(step, gram), step)
+        step = _polynomial(gram, _symmetric(gram, gram), quintic)
+        total = _symmetric(step, total)
+    return torch.bmm(x, total) if is_tall else torch.bmm(total, x)
 
 
-def _square_terms(gram: Tensor) -> Tensor:
-    """B G + C G²."""
-    if gram.size(-1) >= _WORTH_HALVING:
-        return _times_transpose(gram).mul_(_C).add_(gram, alpha=_B)
-    return (torch.addmm if gram.ndim == 2 else torch.baddbmm)(gram, gram, gram, beta=_B, alpha=_C)
+def _polynomial(gram: Tensor, square: Tensor, quintic: Quintic) -> Tensor:
+    """a + b G + c G², in place of G²."""
+    a, b, c = quintic
+    square.mul_(c).add_(gram, alpha=b).diagonal(dim1=-2, dim2=-1).add_(a)
+    return square
 
 
-def _times_transpose(x: Tensor) -> Tensor:
-    """x xᵀ. It is symmetric, so a quarter of a large one is copied instead of computed."""
-    if x.size(-2) < _WORTH_HALVING:
-        return x @ x.mT
-    upper, lower = x.chunk(2, dim=-2)
-    top = upper @ x.mT
-    bottom = torch.cat([top[..., upper.size(-2) :].mT, lower @ lower.mT], dim=-1)
-    return torch.cat([top, bottom], dim=-2)
+def _symmetric(left: Tensor, right: Tensor) -> Tensor:
+    """A product that is known to be symmetric, so that up to 3/8 of a large one is copied."""
+    side, is_narrow = left.size(-2), left.dtype == torch.bfloat16
+    least = (_NARROW_CPU_PANEL if is_narrow else _CPU_PANEL) if left.is_cpu else _ACCELERATOR_PANEL
+    if (panels := min(side // least, 4)) < 2:
+        return torch.bmm(left, right)
+    product, height = left.new_empty(len(left), side, side), -(-side // panels)
+    for top in range(0, side, height):
+        end = top + height
+        product[:, top:end, top:] = panel = torch.bmm(left[:, top:end], right[:, :, top:])
+        product[:, end:, top:end] = panel[:, :, height:].mT
+    return product

@@ -1,7 +1,7 @@
 """Work that needs every shard of a tensor: sums of squares, and functions of whole matrices."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -23,24 +23,31 @@ def sum_over_ranks(squares: Tensor, params: Sequence[Tensor]) -> None:
         squares.index_copy_(0, exchange.rows, cells.to(squares).index_select(0, exchange.cells))
 
 
-def on_whole_tensors(function: Callable[[Tensor], Tensor], stack: Tensor, like: Any) -> Any:
-    """This rank's shards of `function`'s results, for a stack of its shards of tensors like `like`.
+def dealt_out(shards: Tensor, like: Any, is_stack: bool = False) -> Tensor:
+    """From this rank's shards of several tensors like `like`, its share of the whole tensors.
 
-    The ranks deal the tensors out among themselves, so that each works on only some of them.
+    If each `is_stack`, the ranks share out its first dimension instead of the tensors. Experts
+    that are sharded along it then stay where they are.
     """
+    return _moved(shards, like, is_stack, is_return=False)
+
+
+def dealt_back(wholes: Tensor, like: Any, count: int, is_stack: bool = False) -> Tensor:
+    """The reverse of `dealt_out`, for `count` tensors."""
+    return _moved(wholes, like, is_stack, is_return=True, count=count)
+
+
+def _moved(part: Tensor, like: Any, is_stack: bool, is_return: bool, count: int = 0) -> Any:
     if shard_count(like) == 1:
-        return function(stack)
-    whole = torch.empty(len(stack), *like.shape, device="meta")
-
-    def move(part: Tensor, source: list[Any], target: list[Any]) -> Any:
-        tensor = dist.tensor.DTensor.from_local(
-            part.contiguous(), like.device_mesh, source, shape=whole.shape, stride=whole.stride()
-        )
-        return arrived(local(tensor.redistribute(placements=target)))
-
+        return part
     spread = [x if x.is_replicate() else _one_dimension_on(x) for x in like.placements]
-    dealt = [x if x.is_replicate() else dist.tensor.Shard(0) for x in like.placements]
-    return move(function(move(stack, spread, dealt)), dealt, spread)
+    dealt = [x if x.is_replicate() else dist.tensor.Shard(int(is_stack)) for x in like.placements]
+    source, target = (dealt, spread) if is_return else (spread, dealt)
+    whole = torch.empty(count or len(part), *like.shape, device="meta")
+    tensor = dist.tensor.DTensor.from_local(
+        part.contiguous(), like.device_mesh, source, shape=whole.shape, stride=whole.stride()
+    )
+    return arrived(local(tensor.redistribute(placements=target)))
 
 
 def _one_dimension_on(shard: Any) -> Any:

@@ -52,6 +52,16 @@ def wrap(shard: Tensor, like: Any) -> Any:
     return dist.tensor.DTensor(shard, spec, requires_grad=False)
 
 
+def spread_zeros(shape: Sequence[int], dtype: torch.dtype, like: Any) -> Any:
+    """Sharded along their first dimension, over the ranks that `like` is sharded over."""
+    if not is_sharded(type(like)):
+        return torch.zeros(shape, dtype=dtype, device=like.device)
+    placements = [x if x.is_replicate() else dist.tensor.Shard(0) for x in like.placements]
+    return dist.tensor.zeros(
+        shape, dtype=dtype, device_mesh=like.device_mesh, placements=placements
+    )
+
+
 def local_like(tensor: Any, like: Any) -> Any:
     """The part of `tensor`, whole or sharded in any way, that goes with `local(like)`."""
     if not is_sharded(type(like)):

@@ -10,7 +10,8 @@ from torch import Tensor
 from headway.engines.portable.narrow import convert
 from headway.engines.shards import wrappers
 from headway.engines.tensors import checks
-from headway.engines.tensors.dtypes import slot_dtypes
+from headway.engines.tensors.dtypes import compute_dtype, slot_dtypes
+from headway.rules.matrices.recipe import WHITENING, Recipe
 from headway.rules.trace.program import Program
 
 CPU = torch.device("cpu")
@@ -29,7 +30,28 @@ def new_state(
         state = {name: torch.zeros_like(shard, dtype=dtype) for name, dtype in dtypes}
         if shard is not param:
             state = {name: wrappers.wrap(zeros, param) for name, zeros in state.items()}
+    if program.stages and program.stages.recipe.whiten:
+        state[WHITENING] = whitening_for(param, program.stages.recipe)
     return {"step": step_count(0, shard.device if capturable else CPU), **state}
+
+
+def whitening_for(param: Tensor, recipe: Recipe, values: Any = None) -> Tensor:
+    """Zeros, or a copy of `values`, however they are sharded. They are never kept in 16 bits."""
+    shape = recipe.whitening_shape(param.shape, param.is_complex())
+    if not (values is None or (isinstance(values, Tensor) and values.shape == shape)):
+        raise checks.MisfitError(
+            f"has shape {tuple(param.shape)}, so its {WHITENING!r} must be a tensor of shape "
+            f"{shape}; after pruning or growing it, set that to None to start it afresh"
+        )
+    with _outside_inference(), torch.no_grad():
+        zeros: Tensor = wrappers.spread_zeros(shape, whitening_dtype(param), param)
+        if values is not None:
+            wrappers.local(zeros).copy_(wrappers.local_like(values, zeros))
+    return zeros
+
+
+def whitening_dtype(param: Tensor) -> torch.dtype:
+    return compute_dtype(param.dtype).to_real()
 
 
 def step_count(value: Any, device: torch.device = CPU) -> Tensor:

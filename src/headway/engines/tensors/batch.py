@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     capturable: bool = False  # whether the step counts are on the parameters' device
     dtensors: Sequence[Tensor] = ()  # the parameters, if the columns hold shards of DTensors
     rows: Sequence[int] = ()  # which of a whole step's rows these are, if they were set apart
+    whitening: Sequence[Tensor] = ()  # each row's factors, if the program whitens its matrices
 
     @property
     def params(self) -> list[Tensor]:
@@ -72,6 +73,7 @@ class Batch(NamedTuple):
             seeds=pick(self.seeds),
             dtensors=pick(self.dtensors),
             rows=pick(self.rows),
+            whitening=pick(self.whitening),
         )
 
     def first_elements(self) -> npt.NDArray[np.int64]:

@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 import headway
-from headway.lab.define.groups import combine_groups
 from headway.lab.define.space import MAX_KNOBS, Point, Space, fill, knobs
 from headway.lab.define.workload import Workload
 from headway.lab.errors import LabError, look_up
+from headway.optim.groups import combine_groups
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ class Analysis(Evidence):
             outcome=outcome,
             to_decide=self._growth(name, contrast) if outcome == "undecided" else None,
             seconds=_mean([run.seconds[-1] for run in whole]),
-            to_baseline=self._cost_to_baseline(name, contrast),
+            to_baseline=self.cost_to_reach(name, baseline, contrast),
             trials=len(self.trials(name)),
             diverged_trials=len(self.trials(name)) - len(finished(self.trials(name))),
             diverged_seeds=len(scores) - len(whole),
@@ -134,13 +134,13 @@ class Analysis(Evidence):
                 return grown(trials, seeds)
         return None
 
-    def _cost_to_baseline(self, name: str, contrast: Contrast) -> Cost | None:
+    def cost_to_reach(self, name: str, baseline: str, contrast: Contrast) -> Cost | None:
         """From whole runs of each length if there are several, and else from the curves.
 
         The interval runs from where the contender might be level with the baseline's final result
         to where it surely is.
         """
-        runs, plan, baseline = self.finals(name), self.plan, self.plan.optimizers[0]
+        runs, plan = self.finals(name), self.plan
         if len(finished(runs)) < len(runs):
             return None
         if plan.budgets:

@@ -12,7 +12,6 @@ from torch.optim.optimizer import ParamsT
 
 from headway.lab.define.batches import condition_of, copy_of, digest
 from headway.lab.define.contenders import Contender, set_mode, without_addresses
-from headway.lab.define.groups import as_groups, param_of
 from headway.lab.define.presets import resolve
 from headway.lab.define.space import middle
 from headway.lab.define.workload import Data, Workload
@@ -23,6 +22,7 @@ from headway.lab.train.loop import isolated
 from headway.lab.train.model import build_model, evaluating
 from headway.lab.train.randomness import seed_everything
 from headway.lab.train.records import are_close
+from headway.optim.groups import as_groups, param_of
 
 _USE_GLOBAL = "draw from the global generators of torch, NumPy or random, which each run seeds"
 _CALLED = "A loss or a metric is called with (model, batch), unless it is one of torch's criteria."

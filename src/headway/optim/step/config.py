@@ -5,13 +5,11 @@ from typing import NamedTuple
 import torch
 
 from headway.optim.projection import Projection
-from headway.optim.step.groups import Group
 from headway.rules.trace.rule import Rule
 
 
 class Config(NamedTuple):
     rule: Rule
-    for_vectors: Group  # settings that spare them, if the rule orthogonalizes
     engine: str
     state_dtype: torch.dtype | None
     projection: Projection | None

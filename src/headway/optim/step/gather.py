@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from headway.engines.dispatch.choice import wanted
-from headway.engines.matrices.job import is_matrix
 from headway.engines.shards.wrappers import any_sharded
-from headway.engines.state.creation import new_state
+from headway.engines.state.creation import new_state, whitening_dtype, whitening_for
 from headway.engines.tensors.batch import Batch
 from headway.engines.tensors.checks import MisfitError
 from headway.optim.step.config import Config
-from headway.optim.step.groups import Group, State
+from headway.optim.step.groups import Group, State, is_vector
+from headway.rules.matrices.recipe import WHITENING, Recipe
+from headway.rules.muon import FOR_ADAM
 from headway.rules.trace.program import Program
 
 SEEDS_PER_GROUP = 1 << 20  # so that one group's rounding noise does not depend on another's length
@@ -66,10 +67,10 @@ def _add(
     if len(grads) < len(params) or len(set(map(id, params))) < len(params):
         params, seeds = _only(lambda param: param.grad is not None, params, seeds)
         grads = [grad for param in params if (grad := param.grad) is not None]
-    if program.stages and not all(map(is_matrix, params)):
-        _add(gathered, config, state, group, *_only(is_matrix, params, seeds))
-        vectors = _only(lambda param: not is_matrix(param), params, seeds)
-        _add(gathered, config, state, group | config.for_vectors, *vectors)
+    if exception := _exception(program, group, params):
+        is_apart, settings = exception
+        _add(gathered, config, state, group, *_only(lambda x: not is_apart(x), params, seeds))
+        _add(gathered, config, state, group | settings, *_only(is_apart, params, seeds))
     elif params:
         capturable = bool(group.get("capturable")) and wanted(config.engine, params[0]) == "triton"
         states: list[Any] = list(map(state.get, params))
@@ -86,7 +87,40 @@ def _add(
             *slots, steps = _columns(states, program)
         columns = [params, *slots, grads, steps]
         batch = Batch(program, numbers, columns, config.state_dtype, seeds, capturable)
+        if program.stages and (recipe := program.stages.recipe).whiten:
+            factors = [_whitening(gathered, recipe, *x) for x in zip(params, states, strict=True)]
+            batch = batch._replace(whitening=factors)
         gathered.batches.append(batch.to_shards())
+
+
+def _exception(
+    program: Program, group: Group, params: list[Tensor]
+) -> tuple[Callable[[Tensor], bool], Group] | None:
+    """Which of a Muon's parameters need other settings than their group's, and those settings."""
+    if program.stages:
+        suits = program.stages.recipe.suits
+        if not all(suits(param.shape) for param in params):
+            return lambda param: not suits(param.shape), FOR_ADAM
+    elif group.get("decay_vectors") is False and any(map(is_vector, params)):
+        return is_vector, {"weight_decay": 0.0, "decay_vectors": True}
+    return None
+
+
+def _whitening(gathered: Gathered, recipe: Recipe, param: Tensor, own: dict[str, Any]) -> Tensor:
+    """The parameter's factors, in a new tensor if it has moved or they were set to None."""
+    try:
+        if WHITENING not in own:
+            raise MisfitError(f"has state with no {WHITENING!r}; clear its state to start afresh")
+        factors: Tensor = own[WHITENING]
+        shape = recipe.whitening_shape(param.shape, param.is_complex())
+        form = [getattr(factors, name, None) for name in ("shape", "dtype", "device")]
+        if form != [shape, whitening_dtype(param), param.device] or factors.is_inference():
+            factors = whitening_for(param, recipe, factors)
+            gathered.fresh[param] = own | {WHITENING: factors}
+    except MisfitError as misfit:
+        misfit.param = param
+        raise
+    return factors
 
 
 def _columns(states: Sequence[Any], program: Program) -> list[list[Tensor]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+from headway.rules.matrices.recipe import Recipe
 from headway.rules.trace.symbols import Value
 
 
@@ -33,7 +34,7 @@ class Stages(NamedTuple):
     before: "Program"  # writes that value in place of the parameter
     state: "Program"  # updates the state alone
     after: "Program"  # updates the parameter, and reads the result in place of the gradient
-    precision: str | None
+    recipe: Recipe
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +98,8 @@ class Program:
                 "a rule that orthogonalizes takes no norms, and reads the parameter only after "
                 "that and all else only before"
             )
-        return Stages(before, state, after, cut.name or None)
+        assert cut.recipe
+        return Stages(before, state, after, cut.recipe)
 
     def __post_init__(self) -> None:
         if not all(value.elementwise for value in (*self.outputs, *self.measured)):

@@ -7,7 +7,7 @@ so they can change freely. What is returned is its form, which decides the progr
 
 import math
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -67,7 +67,7 @@ class Number:
         if self.skip_zero and number == 0:
             return None
         numbers.append(number)
-        return TINY_EPS if number < 1e-10 and name == "eps" else True
+        return TINY_EPS if number < 1e-10 and name.endswith("eps") else True
 
     def bind(self, form: Any, symbols: Iterator[Value]) -> Any:
         return next(symbols) if form is True or form is TINY_EPS else form
@@ -106,6 +106,23 @@ class Choice:
                 f"{name} must be {' or '.join(map(repr, self.options))}, got {value!r}"
             )
         return self.options[self.options.index(value)]
+
+    def bind(self, form: Any, symbols: Iterator[Value]) -> Any:
+        return form
+
+
+@dataclass(frozen=True)
+class Exact:
+    """A plain value, or a tuple of them, that the rule gets as it is. Each is traced afresh."""
+
+    description: str
+    allows: Callable[[Any], bool]
+
+    def read(self, name: str, value: Any, numbers: list[Any]) -> Hashable:
+        form: Hashable = tuple(value) if isinstance(value, list) else value
+        if not self.allows(form):
+            raise ValueError(f"{name} must be {self.description}, got {value!r}")
+        return form
 
     def bind(self, form: Any, symbols: Iterator[Value]) -> Any:
         return form

@@ -8,6 +8,8 @@ from itertools import count
 from numbers import Real
 from typing import NoReturn
 
+from headway.rules.matrices.recipe import Recipe
+
 IS_TRACING = ContextVar("IS_TRACING", default=False)
 
 _CLOCK = count()
@@ -26,10 +28,11 @@ class Value:
     op: str
     args: tuple[Value, ...] = ()
     elementwise: bool = False
-    name: str = ""  # a "tensor"'s column, a "norm"'s scope, or an "orthogonalized"'s precision
+    name: str = ""  # a "tensor"'s column, or a "norm"'s scope
     index: int = 0  # of a "number" leaf among the group's settings
     constant: float = 0.0
     integer: bool = False  # 32 bits that wrap around, which only number formats use
+    recipe: Recipe | None = None  # of an "orthogonalized"
     order: int = field(default_factory=_CLOCK.__next__)
 
     def __add__(self, other: Operand) -> Value:
@@ -174,9 +177,9 @@ def l2_norm(x: Value, scope: str = "tensor") -> Value:
     return Value("norm", (x,), name=scope)
 
 
-def orthogonalized(x: Value, precision: str | None = None) -> Value:
-    """`x` as a matrix with its singular values evened out, and elements of about size one."""
-    return Value("orthogonalized", (x,), elementwise=True, name=precision or "")
+def orthogonalized(x: Value, recipe: Recipe) -> Value:
+    """`x` as matrices with their singular values evened out."""
+    return Value("orthogonalized", (x,), elementwise=True, recipe=recipe)
 
 
 def as_bits(x: Value) -> Value:

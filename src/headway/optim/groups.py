@@ -5,8 +5,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from headway.optim.step.groups import BY_PARAMETER, Group
 
-def combine_groups(first: ParamsT, second: ParamsT) -> list[dict[str, Any]]:
+
+def combine_groups(first: ParamsT, second: ParamsT) -> list[Group]:
     """Groups in which each parameter has the settings that both give it.
 
     Where the two disagree, `first` wins. A parameter that either leaves out is left out.
@@ -22,12 +24,19 @@ def combine_groups(first: ParamsT, second: ParamsT) -> list[dict[str, Any]]:
     for group in as_groups(first):
         for other in others:
             members = set(map(param_of, other["params"]))
-            if shared := [item for item in group["params"] if param_of(item) in members]:
-                combined.append(other | group | {"params": shared})
+            if shared := [x for x in map(param_of, group["params"]) if x in members]:
+                combined.append(_narrowed(other, shared) | _narrowed(group, shared))
     return combined
 
 
-def as_groups(params: ParamsT) -> list[dict[str, Any]]:
+def _narrowed(group: Group, params: list[Tensor]) -> Group:
+    """To these of its parameters, in their order, and to their names and the like."""
+    places = {param_of(item): at for at, item in enumerate(group["params"])}
+    listed = (key for key in BY_PARAMETER if key in group)
+    return group | {key: [group[key][places[param]] for param in params] for key in listed}
+
+
+def as_groups(params: ParamsT) -> list[Group]:
     items: list[Any] = list(params)
     groups = items if items and isinstance(items[0], dict) else [{"params": items}]
     listed = ([x] if isinstance(x := group["params"], Tensor) else list(x) for group in groups)
