@@ -11,7 +11,7 @@ from headway.rules.matrices.whitening import squares
 
 
 def new_whitening(param: jax.Array, recipe: Recipe) -> jax.Array:
-    dtype = jnp.finfo(jnp.promote_types(jnp.result_type(param), jnp.float32)).dtype
+    dtype = jnp.promote_types(jnp.result_type(jnp.real(param)), jnp.float32)
     return jnp.zeros(recipe.whitening_shape(param.shape, jnp.iscomplexobj(param)), dtype)
 
 

@@ -4,12 +4,12 @@ from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.optim.optimizer import ParamsT
 
 from headway.optim.base import RuleOptimizer
 from headway.optim.groups import combine_groups
 from headway.optim.muon.base import MuonBase
 from headway.optim.muon.groups import muon_groups
+from headway.optim.step.groups import Group
 
 
 def use_in_trainer(
@@ -55,7 +55,7 @@ def _settings_from(arguments: Any, kind: type[RuleOptimizer]) -> dict[str, Any]:
 def _build(trainer: Any, kind: Any, groups: Any, model: nn.Module, **settings: Any) -> Any:
     decayed = set(trainer.get_decay_parameter_names(model))
     trained = [(name, param) for name, param in model.named_parameters() if param.requires_grad]
-    by_decay: ParamsT = [
+    by_decay: list[Group] = [
         {"params": [item for item in trained if item[0] in decayed]},
         {"params": [item for item in trained if item[0] not in decayed], "weight_decay": 0.0},
     ]

@@ -29,7 +29,7 @@ def product_dtype(like: Tensor, side: int, precision: str | None) -> torch.dtype
 @cache
 def cpu_has_bfloat16() -> bool:
     """Without these instructions, bfloat16 products take ten to a hundred times float32's time."""
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: Any = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(features.get("avx512_bf16") and torch.backends.mkldnn.is_available())
 
 

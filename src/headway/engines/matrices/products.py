@@ -1,6 +1,7 @@
 """Turns a stack of momenta into directions, on whichever ranks hold their shards."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,10 +29,8 @@ def orthogonalize(stack: Tensor, rows: Batch, recipe: Recipe) -> list[tuple[Tens
     if rows.whitening:
         factors = dealt_out(torch.stack(locals_of(rows.whitening)), rows.whitening[0], is_stack)
         # A count on the device cannot be read, so there the choice is made after the products.
-        due = [
-            x % REFRESH_EVERY == 0 if rows.capturable else int(x) % REFRESH_EVERY == 0
-            for x in rows.steps
-        ]
+        counts: list[Any] = rows.steps if rows.capturable else list(map(int, rows.steps))
+        due = [taken % REFRESH_EVERY == 0 for taken in counts]
         if rows.capturable or any(due):
             learned = torch.empty_like(factors)
 

@@ -37,7 +37,7 @@ def dealt_back(wholes: Tensor, like: Any, count: int, is_stack: bool = False) ->
     return _moved(wholes, like, is_stack, is_return=True, count=count)
 
 
-def _moved(part: Tensor, like: Any, is_stack: bool, is_return: bool, count: int = 0) -> Any:
+def _moved(part: Tensor, like: Any, is_stack: bool, is_return: bool, count: int = 0) -> Tensor:
     if shard_count(like) == 1:
         return part
     spread = [x if x.is_replicate() else _one_dimension_on(x) for x in like.placements]
@@ -47,7 +47,8 @@ def _moved(part: Tensor, like: Any, is_stack: bool, is_return: bool, count: int 
     tensor = dist.tensor.DTensor.from_local(
         part.contiguous(), like.device_mesh, source, shape=whole.shape, stride=whole.stride()
     )
-    return arrived(local(tensor.redistribute(placements=target)))
+    moved: Tensor = arrived(local(tensor.redistribute(placements=target)))
+    return moved
 
 
 def _one_dimension_on(shard: Any) -> Any:

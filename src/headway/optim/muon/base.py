@@ -74,7 +74,7 @@ class MuonBase(RuleOptimizer):
         before = self.param_groups
 
         def regroup(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
-            saved = checkpoint.get("param_groups")
+            saved: Any = checkpoint.get("param_groups")
             if not _are_groups(saved):
                 return checkpoint  # which the base class refuses
             if format1.is_format_1(saved) and self.rule.name == "MuonT":

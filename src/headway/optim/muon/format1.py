@@ -29,7 +29,7 @@ _RULE = {
 
 def places_in(model: nn.Module, excluded: Collection[Tensor]) -> dict[Tensor, int]:
     """Each parameter's place in the model, complemented if format 1 had it in the second group."""
-    second = {x for x in model.parameters() if not is_lazy(x) and x.ndim == 3}
+    second: set[Tensor] = {x for x in model.parameters() if not is_lazy(x) and x.ndim == 3}
     parts: list[Any] = []
     for module in model.modules():
         if isinstance(module, nn.Conv1d | nn.ConvTranspose1d):
@@ -62,7 +62,7 @@ def migrated(saved: Sequence[Group], groups: Sequence[Group]) -> list[Group]:
     named = sorted((max(at, ~at), at < 0, name) for pair in pairs for at, name in pair)
     by_group = [[name for _, is_second, name in named if is_second == x] for x in (False, True)]
     # They are from `muon_groups`, or else from `model.parameters()`.
-    for names in list(filter(None, by_group)), [[name for *_, name in named]]:
+    for names in [x for x in by_group if x], [[name for _, _, name in named]]:
         if list(map(len, names)) == [len(group["params"]) for group in new]:
             return [x | {"param_names": own} for x, own in zip(new, names, strict=True)]
     return new

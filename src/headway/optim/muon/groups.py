@@ -49,7 +49,9 @@ def muon_groups(
             "AdamWT, or shard with torch.distributed.fsdp.fully_shard"
         )
     roles, excluded = roles_of(model), _find(model, exclude, "exclude")
-    owners = {x: module for module in model.modules() for x in module.parameters(recurse=False)}
+    owners: dict[Tensor, nn.Module] = {
+        x: module for module in model.modules() for x in module.parameters(recurse=False)
+    }
     for param in _find(model, include, "include"):
         if roles[param] is not Role.VECTOR and not roles[param].is_orthogonalized:
             is_stack = param.ndim == 3 and not is_convolution(owners[param])

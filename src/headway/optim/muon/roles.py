@@ -191,6 +191,5 @@ def _blocks(model: nn.Module, layers: list[_Layer]) -> Iterator[list[_Layer]]:
 def _declared_heads(model: nn.Module) -> Iterator[Tensor]:
     """A Transformers model names its language head, which may be as wide as a hidden layer."""
     for module in model.modules():
-        head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None
-        if isinstance(head, nn.Module):
+        if isinstance(head := getattr(module, "get_output_embeddings", tuple)(), nn.Module):
             yield from head.parameters()
