@@ -25,7 +25,7 @@ LABELS, PATIENCE = 7, 10  # the latter in seconds
 
 
 def shortened(config):
-    """Two layers show what forty would."""
+    """Four layers show what forty would."""
     for name in "num_hidden_layers", "encoder_layers", "decoder_layers":
         depth = vars(config).get(config.attribute_map.get(name, name))
         if isinstance(depth, int) and depth > 4 and not getattr(config, "out_indices", None):

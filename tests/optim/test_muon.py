@@ -175,11 +175,18 @@ def test_singular_values_are_nearer_one_than_torchs(precision, shape, whiten, sp
     assert (ours - 1).norm() < (theirs - 1).norm()
 
 
+@given(st.integers(1, 8), st.integers(0, 99), st.sampled_from([3, 5]), st.sampled_from([64, 200]))
+def test_rounding_to_bfloat16_lets_no_singular_value_run_away(rank, seed, steps, columns):
+    left, right = noise([(64, rank), (rank, columns)], seed)
+    step = first_step(left @ right, whiten=False, ns_steps=steps, precision="bfloat16")
+    assert 0.85 < torch.linalg.matrix_norm(step, 2) / (0.2 * columns**0.5) < 1.2
+
+
 def test_whitening_finds_the_inverse_fourth_root_of_the_covariance():
     optimizer = MUONT(params := zeros([(4, 256)]), betas=(0.0, 0.9), trend=False)
     rotation = torch.linalg.qr(noise([(4, 4)], 0, torch.float64)[0])[0]
     mixing = rotation * torch.tensor([1, 2, 3, 5])
-    for seed in range(1, 500):
+    for seed in range(1, 1000):
         params[0].grad = mixing @ noise([(4, 256)], seed, torch.float64)[0]
         optimizer.step()
     factor = optimizer.state[params[0]]["whitening"][:16].view(4, 4) + torch.eye(4)

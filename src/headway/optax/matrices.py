@@ -1,5 +1,6 @@
 """Runs the part of a rule that orthogonalizes, on one JAX array."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,7 +8,6 @@ import jax.numpy as jnp
 
 from headway.rules.matrices.direction import Backend, directions, refreshed
 from headway.rules.matrices.recipe import REFRESH_EVERY, Recipe
-from headway.rules.matrices.whitening import squares
 
 
 def new_whitening(param: jax.Array, recipe: Recipe) -> jax.Array:
@@ -29,12 +29,18 @@ def orthogonalize(
     x, own = momentum[None], None if factors is None else factors[None]
     precision = recipe.precision or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
     dtype = x.real.dtype if x.real.dtype == jnp.float64 else precision
-    backend = Backend(jnp, lambda x: x.astype(dtype), _iterate)
+    backend = Backend(
+        jnp, _norms, partial(jnp.eye, dtype=jnp.float32), lambda x: x.astype(dtype), _iterate
+    )
     direction = directions(backend, recipe, x, own)[0].astype(momentum.dtype)
     if own is not None:
         is_due = (count - 1) % REFRESH_EVERY == 0
-        factors = jax.lax.cond(is_due, lambda: refreshed(jnp, recipe, x, own), lambda: own)[0]
+        factors = jax.lax.cond(is_due, lambda: refreshed(backend, recipe, x, own), lambda: own)[0]
     return jax.sharding.reshard(direction, kind.sharding) if is_explicit else direction, factors
+
+
+def _norms(x: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.sum(x * x, axis=range(1, x.ndim), keepdims=True))
 
 
 def _iterate(x: Any, recipe: Recipe) -> Any:
@@ -45,7 +51,7 @@ def _iterate(x: Any, recipe: Recipe) -> Any:
         gram = x @ x.mT
         square = gram @ gram
         if index == 0 and not recipe.ns_coefficients:
-            norm = jnp.maximum(squares(square), 1e-30) ** 0.5
+            norm = jnp.maximum(_norms(square), 1e-30)
             x, gram, square = x / norm**0.25, gram / norm**0.5, square / norm
         x = a * x + (b * gram + c * square) @ x
     return x

@@ -11,6 +11,7 @@ from headway.rules.matrices.polynomials import Quintic
 from headway.rules.matrices.recipe import Recipe
 
 _LEAST_NORM = 1e-30  # which only a matrix of zeros is below
+_WORTH_LEAPING = 64  # the shorter side, below which a leap's extra calls cost more than it saves
 _WORTH_NARROWING = 128  # the shorter side, below which a CPU spends longer converting than it saves
 # The fewest rows that are worth a call of their own, in a symmetric product.
 _CPU_PANEL, _NARROW_CPU_PANEL, _ACCELERATOR_PANEL = 128, 256, 1024
@@ -33,13 +34,22 @@ def cpu_has_bfloat16() -> bool:
     return bool(features.get("avx512_bf16") and torch.backends.mkldnn.is_available())
 
 
+def norms(x: Tensor) -> Tensor:
+    """Over all but the first dimension. One long sum would lose digits, so it takes two."""
+    if x.numel() > len(x) << 16:
+        x = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    norm: Tensor = torch.linalg.vector_norm(x, dim=tuple(range(1, x.ndim)), keepdim=True)
+    return norm
+
+
 def iterate(x: Tensor, recipe: Recipe) -> Tensor:
     """A fixed quintic needs singular values of at most one. Fitted ones find their own scale."""
     quintics, is_scaled = recipe.quintics, recipe.ns_coefficients is not None
     short, long = sorted(x.shape[-2:])
     # A leap's rounding can push a singular value to where a quintic diverges. The fitted ones have
     # room for a short leap's in bfloat16.
-    length = 1 if long < 2 * short else 5 if _is_precise(x) else 1 if is_scaled else 2
+    is_oblong = long >= 2 * short >= 2 * _WORTH_LEAPING
+    length = 1 if not is_oblong else 5 if _is_precise(x) else 1 if is_scaled else 2
     for at in range(0, len(quintics), length):
         x = _leap(x, quintics[at : at + length], is_scaled or at > 0)
     return x
@@ -59,36 +69,49 @@ def _leap(x: Tensor, quintics: Sequence[Quintic], is_scaled: bool) -> Tensor:
     """
     is_tall = x.size(-2) > x.size(-1)
     gram = _symmetric(x.mT, x) if is_tall else _symmetric(x, x.mT)
-    square = _symmetric(gram, gram)
-    if not is_scaled:
+    a, b, c = quintics[0]
+    if is_scaled:
+        total = _square_terms(gram, b, c)
+    else:
         # The norm of G² bounds the largest singular value far more tightly than that of x does.
-        wide = torch.promote_types(x.dtype, torch.float32)
-        norm = torch.linalg.vector_norm(square, dim=-1, keepdim=True, dtype=wide)
-        norm = torch.linalg.vector_norm(norm, dim=-2, keepdim=True).clamp_min_(_LEAST_NORM)
-        gram *= (shrink := norm.rsqrt())
-        square /= norm
-    step = _polynomial(gram, square, quintics[0])
-    total = step if is_scaled else (step * shrink.sqrt()).to(x.dtype)
-    for quintic in quintics[1:]:
+        norm = norms(square := _symmetric(gram, gram)).clamp_min_(_LEAST_NORM)
+        total = square.div_(norm).mul_(c).add_(gram.div_(norm.sqrt_()), alpha=b)
+        x = x * norm.rsqrt_()
+    if len(quintics) == 1:
+        return torch.baddbmm(x, *((x, total) if is_tall else (total, x)), beta=a)
+
+    step = _plus_diagonal(total, a)
+    for a, b, c in quintics[1:]:
         gram = _symmetric(_symmetric(step, gram), step)
-        step = _polynomial(gram, _symmetric(gram, gram), quintic)
+        step = _plus_diagonal(_square_terms(gram, b, c), a)
         total = _symmetric(step, total)
     return torch.bmm(x, total) if is_tall else torch.bmm(total, x)
 
 
-def _polynomial(gram: Tensor, square: Tensor, quintic: Quintic) -> Tensor:
-    """a + b G + c G², in place of G²."""
-    a, b, c = quintic
-    square.mul_(c).add_(gram, alpha=b).diagonal(dim1=-2, dim2=-1).add_(a)
-    return square
+def _square_terms(gram: Tensor, b: float, c: float) -> Tensor:
+    """b G + c G²."""
+    if _panels(gram) > 1:
+        return _symmetric(gram, gram).mul_(c).add_(gram, alpha=b)
+    return torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+
+
+def _plus_diagonal(x: Tensor, value: float) -> Tensor:
+    x.diagonal(dim1=-2, dim2=-1).add_(value)
+    return x
+
+
+def _panels(left: Tensor) -> int:
+    if not left.is_cpu:
+        return min(left.size(-2) // _ACCELERATOR_PANEL, 4)
+    least = _NARROW_CPU_PANEL if left.dtype == torch.bfloat16 else _CPU_PANEL
+    return min(left.size(-2) // least, 4)
 
 
 def _symmetric(left: Tensor, right: Tensor) -> Tensor:
     """A product that is known to be symmetric, so that up to 3/8 of a large one is copied."""
-    side, is_narrow = left.size(-2), left.dtype == torch.bfloat16
-    least = (_NARROW_CPU_PANEL if is_narrow else _CPU_PANEL) if left.is_cpu else _ACCELERATOR_PANEL
-    if (panels := min(side // least, 4)) < 2:
+    if (panels := _panels(left)) < 2:
         return torch.bmm(left, right)
+    side = left.size(-2)
     product, height = left.new_empty(len(left), side, side), -(-side // panels)
     for top in range(0, side, height):
         end = top + height

@@ -1,12 +1,13 @@
 """Turns a stack of momenta into directions, on whichever ranks hold their shards."""
 
 from contextlib import nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from headway.engines.matrices.newton_schulz import iterate, product_dtype
+from headway.engines.matrices.newton_schulz import iterate, norms, product_dtype
 from headway.engines.shards.collectives import dealt_back, dealt_out
 from headway.engines.shards.wrappers import local, locals_of
 from headway.engines.tensors.batch import Batch
@@ -47,6 +48,7 @@ def orthogonalize(stack: Tensor, rows: Batch, recipe: Recipe) -> list[tuple[Tens
     return [(old, new) for is_due, old, new in changes if is_due]
 
 
+@torch.inference_mode()  # which makes each small operation cheaper
 def _multiply(
     momenta: Tensor, factors: Tensor | None, learned: Tensor | None, recipe: Recipe
 ) -> None:
@@ -56,7 +58,9 @@ def _multiply(
     shape = momenta.shape[1:]
     side = min(min(piece.rows, piece.columns) for piece in recipe.pieces_of(shape))
     dtype = product_dtype(momenta, side, recipe.precision)
-    backend = Backend(torch, lambda x: x.to(dtype), iterate)
+    backend = Backend(
+        torch, norms, partial(_identity, device=momenta.device), lambda x: x.to(dtype), iterate
+    )
     limit = _CPU_CHUNK if momenta.is_cpu else _ACCELERATOR_CHUNK
     length = max(1, limit * shape[0] // momenta.numel()) if recipe.stack_of(shape) else 0
     for at in range(0, shape[0], length) if length else [0]:
@@ -64,8 +68,22 @@ def _multiply(
         x = momenta[part].to(compute_dtype(momenta.dtype))
         own = None if factors is None else factors[part]
         if learned is not None:
-            learned[part] = refreshed(torch, recipe, x, own)
+            learned[part] = refreshed(backend, recipe, x, own)
         momenta[part] = directions(backend, recipe, x, own)
+
+
+def _identity(size: int, device: torch.device) -> Tensor:
+    """One that is made while a CUDA graph is captured holds nothing yet, so it cannot be kept."""
+    return (
+        _cpu_identity(size)
+        if device.type == "cpu"
+        else torch.eye(size, dtype=torch.float32, device=device)
+    )
+
+
+@cache
+def _cpu_identity(size: int) -> Tensor:
+    return torch.eye(size, dtype=torch.float32, device="cpu")
 
 
 def _is_autocast(x: Tensor) -> bool:

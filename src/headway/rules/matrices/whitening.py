@@ -5,9 +5,11 @@ in Xi-Lin Li's PSGD. A and B then act as the inverse fourth roots do in Shampoo,
 matrix products alone. Each is block-diagonal, with shape (matrices, squares, size, size).
 """
 
+from collections.abc import Callable
 from typing import Any
 
 type Array = Any
+type Norms = Callable[[Array], Array]  # over all axes but the first, which are kept
 
 _RATE = 0.04
 _DAMPING = 1e-3  # the variance of a noise that is imagined in M, so that no factor grows for ever
@@ -23,32 +25,28 @@ def coloured(x: Array, rows: Array, columns: Array) -> Array:
     return _times(rows, _times(columns, x).mT)
 
 
-def refreshed(x: Array, rows: Array, columns: Array) -> tuple[Array, Array]:
+def refreshed(x: Array, rows: Array, columns: Array, norms: Norms) -> tuple[Array, Array]:
     """The factors after learning from a momentum whose mean square is one."""
-    left, right = rows @ rows.mT, columns @ columns.mT
-    white = whitened(x, left, right)
-    return _shrunk(rows, white.mT, left, right), _shrunk(columns, white, right, left)
+    products = rows @ rows.mT, columns @ columns.mT
+    white, sizes = whitened(x, *products), [norms(product) ** 2 for product in products]
+    trace = norms(white)[..., None] ** 2 + _DAMPING * sizes[0] * sizes[1]
 
+    def shrunk(factor: Array, white: Array, product: Array, noise: Array) -> Array:
+        """Along the directions in which `white` is still large, and then as large as before."""
+        side, parts = white.shape[1], white.reshape(*factor.shape[:3], -1)
+        covariance = parts @ parts.mT + noise * (product @ product)
+        # Its norm bounds its eigenvalues, so no direction is shrunk as far as zero.
+        rate = 1 / (trace / (side * _RATE) + norms(covariance))
+        factor = factor - rate * (covariance @ factor)
+        return factor * (side**0.5 / norms(factor))
 
-def squares(x: Array) -> Array:
-    """Each matrix's sum of squares, in two stages since one long sum would lose digits."""
-    for_rows = (x * x).sum(axis=-1, keepdims=True)
-    return for_rows.sum(axis=tuple(range(1, x.ndim - 1)), keepdims=True)
-
-
-def _shrunk(factor: Array, white: Array, own: Array, other: Array) -> Array:
-    """Shorter along the directions in which `white` is still large, and then as large as before."""
-    side = white.shape[1]
-    parts = white.reshape(*factor.shape[:3], -1)
-    noise = _DAMPING * squares(other)
-    covariance = parts @ parts.mT + noise * (own @ own)
-    trace = squares(parts) + noise * squares(own)
-    covariance = covariance * (side / trace)
-    # The norm bounds the eigenvalues, so no direction is shrunk as far as zero.
-    norms = (covariance * covariance).sum(axis=(1, 2, 3), keepdims=True) ** 0.5
-    factor = factor - _RATE / (1 + _RATE * norms) * (covariance @ factor)
-    return factor * (side / squares(factor)) ** 0.5
+    return (
+        shrunk(rows, white.mT, products[0], _DAMPING * sizes[1]),
+        shrunk(columns, white, products[1], _DAMPING * sizes[0]),
+    )
 
 
 def _times(factor: Array, x: Array) -> Array:
+    if factor.shape[1] == 1:  # which saves a copy, if x is transposed
+        return factor[:, 0] @ x
     return (factor @ x.reshape(*factor.shape[:3], -1)).reshape(x.shape)
