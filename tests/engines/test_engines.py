@@ -65,8 +65,8 @@ def test_a_named_engine_runs_or_raises():
 @pytest.mark.slow
 def test_without_numba_the_portable_engine_steps_in():
     output = run_python("""
-        import sys, warnings, torch, headway
-        sys.modules["numba"] = None
+        import os, sys, warnings, torch, headway
+        sys.modules["numba"], os.environ["HEADWAY_KERNEL_CACHE"] = None, "off"
         param = torch.zeros(1, requires_grad=True)
         param.grad = torch.ones(1)
         optimizer = headway.Acutum([param], lr=0.5)
@@ -105,7 +105,7 @@ def test_two_optimizers_in_two_threads(make):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.slow
-def test_one_thread_starts_no_others_and_no_folder_is_written(tmp_path):
+def test_one_thread_starts_no_others_and_no_folder_is_needed(tmp_path):
     script = """
         import os, torch, headway
         torch.set_num_threads(1)

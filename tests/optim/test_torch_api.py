@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 )
 
 import headway
-from headway.engines.fused.numba.kernel import compile_kernel
+from headway.engines.fused.numba.job import compile_kernel
 
 NAN = float("nan")
 
@@ -250,3 +250,24 @@ def test_hooks_still_run_on_a_torch_that_renames_its_registries(monkeypatch):
     with register_optimizer_step_post_hook(lambda *_: calls.append(1)):
         train(headway.AdamT(parameters()), 2)
     assert calls == [1, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_rate_for_each_tensor(make, dtype):
+    """With one tensor that has no gradient, one that is strided, and another group among them."""
+    params = parameters([(7, 5), (33,), (4, 6), (3, 8), (5, 5), (9, 2)], dtype)
+    params[2] = torch.nn.Parameter(params[2].detach().repeat(1, 2)[:, ::2])
+    settings = [{"lr": 0.01 / (1 + index // 2)} for index in range(len(params))]
+    settings[3]["maximize"] = True
+    papers = [make.paper([x], **own) for x, own in zip(params, settings, strict=True)]
+    if make.settings.get("norm") == "global":
+        pytest.skip("would pool the groups")
+    optimizer = make([{"params": [x], **own} for x, own in zip(params, settings, strict=True)])
+    for seed in range(3):
+        set_grads(params, seed)
+        params[seed].grad = None
+        for param, paper in zip(params, papers, strict=True):
+            paper.step([to_numpy(param.grad)])
+        optimizer.step()
+    for param, paper in zip(params, papers, strict=True):
+        assert_follows([param], paper)

@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import torch
 
-from headway.engines.fused.survey import Integers
+from headway.engines.fused.cells import Integers
 from headway.engines.fused.table import Table
 from headway.engines.tensors.batch import Batch
 from headway.engines.tensors.norms import Squares
@@ -19,14 +19,9 @@ class FusedJob[T: Table](ABC):
         self._table, self._batches = table, batches
 
     def run(self, squares: Squares | None) -> None:
-        if not self._table.taken:
-            return
-        written = []
-        for batch in self._batches:
-            for column in batch.written:
-                written += column
-        torch.autograd.graph.increment_version(written)  # autograd cannot see raw writes
-        self._update(squares)
+        if self._table.taken:
+            self._table.bump_versions()
+            self._update(squares)
 
     @abstractmethod
     def measure(self, squares: Squares) -> None: ...
@@ -34,6 +29,17 @@ class FusedJob[T: Table](ABC):
     @abstractmethod
     def _update(self, squares: Squares | None) -> None:
         """Write the new values, and count the step."""
+
+    def _numbers(self) -> tuple[list[Any], list[int]]:
+        """All the batches', and where each one's start. With rates, each row has its own set."""
+        numbers: list[Any] = []
+        starts = []
+        for batch in self._batches:
+            starts.append(start := len(numbers))
+            numbers += batch.numbers * (len(batch.rates) or 1)
+            if batch.rates:
+                numbers[start :: len(batch.numbers)] = batch.rates
+        return numbers, starts
 
     @property
     def _rows(self) -> slice | Integers:

@@ -1,36 +1,44 @@
-"""Decides which rows the kernel can safely treat as flat arrays, and finds their addresses."""
+"""Decides which rows the kernel can safely treat as flat arrays, and finds their addresses.
+
+All of this is compiled. A column is the id of a list of tensors.
+"""
 
 from typing import Any
 
-import numpy as np
-import numpy.typing as npt
-from numba import njit
-
-from headway.engines.fused import libtorch as lib
-from headway.engines.fused.libtorch import HANDLE_OFFSET, LIST_ITEM, call, integers
+from headway.engines.fused.cells import (
+    ADDRESSES,
+    AHEAD,
+    BATCH,
+    COUNTER,
+    COUNTS,
+    DEVICE,
+    FIELDS,
+    KIND,
+    ON_DEVICE,
+    ON_HOST,
+    OPERANDS,
+    ROWS,
+    SIZE,
+    STEP,
+    VARIANTS,
+    WRITTEN,
+)
+from headway.engines.fused.native import intrinsics as lib
+from headway.engines.fused.native.intrinsics import data_of, exported, helper, integers, size_of
+from headway.engines.fused.native.libtorch import (
+    COUNT_OFFSET,
+    HANDLE_OFFSET,
+    STORAGE,
+    VERSION,
+    constant,
+)
 from headway.engines.fused.variants import COLUMNS, KIND_OF, PARTS
 
-type Integers = npt.NDArray[np.int64]
-
-# The cells of a table's row. KIND is negative if the row was declined. SIZE counts real numbers.
-# STEP is the number of the step to take, or zero if its COUNTER is on the device. FIRST_ELEMENT is
-# set afterwards, for rounding. Each column's address starts at ADDRESSES.
-KIND, DEVICE, SIZE, BATCH, COUNTER, STEP, FIRST_ELEMENT, ADDRESSES = range(8)
-
-NOWHERE, ON_HOST, ON_DEVICE = range(3)  # where a batch's step counts are
-
-_STRIDED, _CPU = lib.constant("layout_strided"), lib.constant("device_type_cpu")
-_INT64 = lib.constant("dtype_int64")
-_NONE = id(None)
-_AHEAD = 32  # rows to prefetch at a time
-_STORAGE, _VERSION = 2, 5  # words of a TensorImpl; if torch moves them, only speed is lost
-
-# Leaving out wrappers and reference counting, which none of this needs, halves the compile time.
-OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_helper = njit(no_cpython_wrapper=True, **OPTIONS)
+_STRIDED, _CPU = constant("layout_strided"), constant("device_type_cpu")
+_INT64 = constant("dtype_int64")
 
 
-@_helper
+@helper
 def _memory(tensor: int, dtype: int, itemsize: int, numel: int) -> int:
     """The address of `numel` ordinary elements of `dtype` that the tensor owns, or -1."""
     if lib.get_dtype(tensor) != dtype:
@@ -44,34 +52,42 @@ def _memory(tensor: int, dtype: int, itemsize: int, numel: int) -> int:
     return int(lib.get_data_ptr(tensor) or -1)
 
 
-@_helper
-def _handle(tensors: int, index: int, device_type: int) -> int:
-    """The handle of an item in the list, or zero unless it is a strided tensor on such a device."""
-    item = call(LIST_ITEM, (tensors, index))
-    tensor = item + HANDLE_OFFSET
-    if item == _NONE or lib.get_layout(tensor) != _STRIDED:
-        return 0
-    return int(tensor if lib.get_device_type(tensor) == device_type else 0)
+@helper
+def _handle(column: int, row: int, classes: Any) -> int:
+    """An item's handle, or zero unless it is of one of the `classes`, which end with a zero."""
+    item, index = lib.get_item((column, row)), 0
+    while item and classes[index]:
+        if classes[index] == integers(item + HANDLE_OFFSET)[-1]:  # the header's last word
+            return int(item + HANDLE_OFFSET)
+        index += 1
+    return 0
 
 
-@_helper
-def _prefetch(tensors: int, first: int, last: int, rows: int, columns: int) -> None:
+@helper
+def _find_handles(
+    handles: Any, columns: int, count: int, first: int, last: int, classes: Any
+) -> None:
     """A backward pass evicts the tensors' descriptions. Asked for together, the misses overlap."""
-    for depth in range(2):
-        for column in range(columns):
-            for at in range(first, last):
-                item = call(LIST_ITEM, (tensors, at + column * rows))
-                if item == _NONE:
-                    continue
-                impl = integers(item + HANDLE_OFFSET)[0]
-                if depth == 0:
-                    lib.prefetch((impl, impl + 64, impl + 128, impl + 176))
-                else:
-                    storage = integers(impl)[_STORAGE]
-                    lib.prefetch((storage, storage + 64, integers(impl)[_VERSION]))
+    for index in range(count):
+        column = lib.get_item((columns, index))
+        for row in range(first, last):
+            handles[(row - first) * count + index] = tensor = _handle(column, row, classes)
+            if tensor:
+                impl = integers(tensor)[0]
+                lib.prefetch((impl, impl + 64, impl + 128, impl + 176))
+    for index in range((last - first) * count):
+        if handles[index]:
+            words = integers(integers(handles[index])[0])
+            lib.prefetch((words[STORAGE], words[STORAGE] + 64, words[VERSION]))
 
 
-@_helper
+@helper
+def _is_on(tensor: int, device_type: int) -> bool:
+    is_strided = tensor != 0 and lib.get_layout(tensor) == _STRIDED
+    return bool(is_strided and lib.get_device_type(tensor) == device_type)
+
+
+@helper
 def _is_dense(dims: int, sizes: Any, strides: Any, numel: int) -> bool:
     """Whether some order of the dimensions tiles the memory, with no gaps or repeats."""
     covered, dim = 1, dims - 1
@@ -83,7 +99,7 @@ def _is_dense(dims: int, sizes: Any, strides: Any, numel: int) -> bool:
     return covered >= numel
 
 
-@_helper
+@helper
 def _has_layout(tensor: int, dims: int, sizes: Any, strides: Any) -> bool:
     address = lib.get_sizes(tensor)
     if address < 0 or lib.get_dim(tensor) != dims:
@@ -97,15 +113,13 @@ def _has_layout(tensor: int, dims: int, sizes: Any, strides: Any) -> bool:
     return same
 
 
-@_helper
-def _find_operands(
-    cells: Any, tensors: int, at: int, rows: int, operands: int, variants: int, device_type: int
-) -> int:
+@helper
+def _find_operands(cells: Any, tensors: Any, operands: int, variants: int, device_type: int) -> int:
     """Fill in a row's device, size and addresses, and return its kind, or -1 if it has none."""
-    param = _handle(tensors, at, device_type)
-    grad = _handle(tensors, at + (operands - 1) * rows, device_type)
-    if not (param and grad):
-        return -1
+    for column in range(operands):
+        if not _is_on(tensors[column], device_type):
+            return -1
+    param, grad = tensors[0], tensors[operands - 1]
     kind, shape = KIND_OF[lib.get_dtype(param), lib.get_dtype(grad)], lib.get_sizes(param)
     if kind < 0 or shape <= 0:
         return -1
@@ -116,8 +130,8 @@ def _find_operands(
     variant = integers(variants + 8 * kind * (COLUMNS + 2 * operands))
     cells[DEVICE], cells[SIZE] = lib.get_device_index(param), numel * variant[PARTS]
     for column in range(operands):
-        tensor = _handle(tensors, at + column * rows, device_type)
-        if not (tensor and _has_layout(tensor, dims, sizes, strides)):
+        tensor = tensors[column]
+        if column and not _has_layout(tensor, dims, sizes, strides):
             return -1
         dtype, itemsize = variant[COLUMNS + 2 * column], variant[COLUMNS + 2 * column + 1]
         cells[ADDRESSES + column] = address = _memory(tensor, dtype, itemsize, numel)
@@ -126,11 +140,10 @@ def _find_operands(
     return int(kind)
 
 
-@_helper
-def _find_count(cells: Any, tensors: int, at: int, counts: int, device_type: int) -> bool:
+@helper
+def _find_count(cells: Any, counter: int, counts: int, device_type: int) -> bool:
     """Fill in a row's counter and step, and return whether they are sound."""
-    counter = _handle(tensors, at, _CPU if counts == ON_HOST else device_type)
-    if not counter or lib.get_dim(counter) != 0:
+    if not _is_on(counter, _CPU if counts == ON_HOST else device_type) or lib.get_dim(counter) != 0:
         return False
     cells[COUNTER] = address = _memory(counter, _INT64, 8, 1)
     if address < 0 or counts == ON_DEVICE:
@@ -139,51 +152,91 @@ def _find_count(cells: Any, tensors: int, at: int, counts: int, device_type: int
     return bool(cells[STEP] > 0)
 
 
-@njit(**OPTIONS)
-def survey(
-    tensors: int, layout: Integers, device_type: int, allowed: int, table: Integers, spans: Integers
-) -> tuple[int, int, int]:
-    """Fill a zeroed `table` and `spans`. Return the rows taken, their size, and their kinds' bits.
+def _survey(
+    batches: int,
+    layout: int,
+    classes: int,
+    device_type: int,
+    allowed: int,
+    table: int,
+    spans: int,
+    notes: int,
+    found: int,
+) -> None:
+    """Fill the zeroed arrays `table`, `spans` and `notes`, and the list `found`.
 
-    `tensors` is the id of a list that holds each batch's columns in turn, with None for anything
-    that is not a plain tensor. `layout` has each batch's rows, operands, place of counts, and
-    variants. `allowed` has a bit for each kind that may be taken.
+    `batches` lists each one's columns, and `layout` its fields. `allowed` has a bit for each kind
+    that may be taken. `notes` starts with scratch space, and then gets the version counters of what
+    will be written. `found` gets the rows taken, their size, the bits of their kinds and
+    devices, and how many of their tensors have no counter.
     """
-    row = first = span = taken = size = kinds = 0
-    for batch in range(len(layout) // 4):
-        rows, operands = layout[4 * batch], layout[4 * batch + 1]
-        counts, variants = layout[4 * batch + 2], layout[4 * batch + 3]
-        columns = operands + min(counts, 1)
-        for at in range(first, first + rows):
-            if (at - first) % _AHEAD == 0:
-                _prefetch(tensors, at, min(at + _AHEAD, first + rows), rows, columns)
-            cells = integers(table.ctypes.data + row * table.strides[0])
+    width, plain = size_of(table, 1), integers(data_of(classes))
+    starts, ends = integers(data_of(spans)), integers(data_of(spans) + 8 * size_of(spans, 1))
+    handles, counters = data_of(notes), integers(data_of(notes) + 8 * AHEAD * width)
+    address = data_of(table)
+    span = counted = taken = size = kinds = devices = uncounted = 0
+    for batch in range(size_of(layout, 0) // FIELDS):
+        fields, columns = (
+            integers(data_of(layout) + 8 * FIELDS * batch),
+            lib.get_item((batches, batch)),
+        )
+        rows, operands, counts = fields[ROWS], fields[OPERANDS], fields[COUNTS]
+        count = operands + min(counts, 1)
+        for row in range(rows):
+            if row % AHEAD == 0:
+                _find_handles(integers(handles), columns, count, row, min(row + AHEAD, rows), plain)
+            cells, tensors = integers(address), integers(handles + 8 * count * (row % AHEAD))
             cells[KIND], cells[BATCH] = -1, batch
-            row += 1
-            kind = _find_operands(cells, tensors, at, rows, operands, variants, device_type)
+            address += 8 * width
+            kind = _find_operands(cells, tensors, operands, fields[VARIANTS], device_type)
             if kind < 0 or not allowed >> kind & 1:
                 continue
-            if counts and not _find_count(
-                cells, tensors, at + operands * rows, counts, device_type
-            ):
+            if counts and not _find_count(cells, tensors[operands], counts, device_type):
                 continue
             cells[KIND] = kind
-            taken, size, kinds = taken + 1, size + cells[SIZE], kinds | 1 << kind
-            variant = integers(variants + 8 * kind * (COLUMNS + 2 * operands))
+            taken, size = taken + 1, size + cells[SIZE]
+            kinds, devices = kinds | 1 << kind, devices | 1 << (cells[DEVICE] & 63)
+            variant = integers(fields[VARIANTS] + 8 * kind * (COLUMNS + 2 * operands))
             for column in range(operands):
                 nbytes = cells[SIZE] // variant[PARTS] * variant[COLUMNS + 2 * column + 1]
-                spans[0, span] = cells[ADDRESSES + column]
-                spans[1, span] = cells[ADDRESSES + column] + nbytes
+                starts[span], ends[span] = (
+                    cells[ADDRESSES + column],
+                    cells[ADDRESSES + column] + nbytes,
+                )
                 span += 1
-            spans[0, span], spans[1, span] = cells[COUNTER], cells[COUNTER] + 8 * min(counts, 1)
+            starts[span], ends[span] = cells[COUNTER], cells[COUNTER] + 8 * min(counts, 1)
             span += 1
-        first += rows * columns
-    return taken, size, kinds
+            for column in range(fields[WRITTEN]):
+                counters[counted] = integers(integers(tensors[column])[0])[VERSION]
+                uncounted += counters[counted] == 0
+                counted += 1
+    for index, result in enumerate((taken, size, kinds, devices, uncounted)):
+        lib.set_item((found, index, lib.from_integer((result,))))
 
 
-@njit(**OPTIONS)
-def count_step(table: Integers) -> None:
-    """Advance the counts that are on the host."""
-    for row in range(len(table)):
-        if table[row, KIND] >= 0 and table[row, STEP]:
-            integers(table[row, COUNTER])[0] = table[row, STEP]
+def _bump_versions(table: int, notes: int) -> None:
+    counters, index = integers(data_of(notes) + 8 * AHEAD * size_of(table, 1)), 0
+    while counters[index]:
+        lib.increment(counters[index] + COUNT_OFFSET)
+        index += 1
+
+
+@helper
+def advance_counts(table: int) -> None:
+    """Those that are on the host."""
+    for row in range(size_of(table, 0)):
+        cells = integers(data_of(table) + 8 * row * size_of(table, 1))
+        if cells[KIND] >= 0 and cells[STEP]:
+            integers(cells[COUNTER])[0] = cells[STEP]
+
+
+def survey() -> Any:
+    return exported(_survey)
+
+
+def bump_versions() -> Any:
+    return exported(_bump_versions)
+
+
+def count_step() -> Any:
+    return exported(lambda table: advance_counts(table))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from headway.engines.fused import libtorch as lib
+from headway.engines.fused.native import libtorch as lib
 from headway.engines.tensors.dtypes import compute_dtype, format_names, slot_dtypes, stored_program
 from headway.rules.trace.program import Program
 

@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     capturable: bool = False  # whether the step counts are on the parameters' device
     dtensors: Sequence[Tensor] = ()  # the parameters, if the columns hold shards of DTensors
     rows: Sequence[int] = ()  # which of a whole step's rows these are, if they were set apart
+    rates: Sequence[float] = ()  # each row's first number, its lr, if they differ
     whitening: Sequence[Tensor] = ()  # each row's factors, if the program whitens its matrices
 
     @property
@@ -73,6 +74,7 @@ class Batch(NamedTuple):
             seeds=pick(self.seeds),
             dtensors=pick(self.dtensors),
             rows=pick(self.rows),
+            rates=pick(self.rates),
             whitening=pick(self.whitening),
         )
 

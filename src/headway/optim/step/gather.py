@@ -1,7 +1,8 @@
 """Collects the parameters that have gradients, and their state, into batches for the engines."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
+from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from headway.optim.step.groups import Group, State, is_vector
 from headway.rules.matrices.recipe import WHITENING, Recipe
 from headway.rules.muon import FOR_ADAM
 from headway.rules.trace.program import Program
+from headway.rules.trace.settings import NON_NEGATIVE
 
 SEEDS_PER_GROUP = 1 << 20  # so that one group's rounding noise does not depend on another's length
 
@@ -26,54 +28,75 @@ class Gathered(NamedTuple):
     fresh: State  # which the optimizer has yet to get
 
 
+class _Rows(NamedTuple):
+    """Parameters that share the settings of `group`, and each one's lr if those differ."""
+
+    group: Group
+    params: list[Tensor]
+    seeds: list[int]
+    rates: list[float]
+
+    def only(self, is_kept: Callable[[Tensor], bool]) -> "_Rows":
+        """A parameter that is listed twice is kept once."""
+        kept: dict[Tensor, int] = {}
+        for row, param in enumerate(self.params):
+            if is_kept(param):
+                kept.setdefault(param, row)
+        seeds, rates = ([x[row] for row in kept.values()] if x else [] for x in self[2:])
+        return _Rows(self.group, list(kept), seeds, rates)
+
+
 def gather(
     config: Config, state: State, listed: Iterable[tuple[Group, list[Tensor], int]]
 ) -> Gathered:
     """Takes (a group, some of its parameters, the first one's seed), and changes nothing.
 
-    Groups with equal settings share their batches, so a group for each parameter costs little.
+    Groups whose settings are equal, apart from `lr`, share their batches, so that a group for each
+    parameter costs little.
     """
-    names = "capturable", *config.rule.settings
-    alike: dict[Any, tuple[Group, list[Tensor], list[int]]] = {}
+    first, *others = config.rule.settings
+    has_rate = first == "lr" and config.rule.settings["lr"] is NON_NEGATIVE
+    alike: dict[Any, _Rows] = {}
     for group, params, seed in listed:
-        rows = group, [*params], [*range(seed, seed + len(params))]
+        lead = group.get(first)
+        is_rate = has_rate and type(lead) is float and 0 <= lead < math.inf
+        key: Any = None if is_rate else (lead,), group.get("capturable"), *map(group.get, others)
         # Shards stay apart, so that their order cannot hang on a setting that differs by rank.
-        key = seed if any_sharded(params) else tuple(map(group.get, names))
+        key = seed if any_sharded(params) else key
         try:
-            earlier = alike.setdefault(key, rows)
+            rows = alike.get(key)
         except TypeError:  # a setting is a list
-            earlier = alike[seed] = rows
-        if earlier is not rows:
-            earlier[1].extend(rows[1])
-            earlier[2].extend(rows[2])
+            rows, key = None, seed
+        if rows is None:
+            alike[key] = _Rows(group, [*params], [*range(seed, seed + len(params))], [])
+            continue
+        if is_rate and (rows.rates or lead != rows.group[first]):
+            rows.rates.extend([rows.group[first]] * (len(rows.params) - len(rows.rates)))
+            rows.rates.extend([lead] * len(params))
+        rows.params.extend(params)
+        rows.seeds.extend(range(seed, seed + len(params)))
     gathered = Gathered([], {})
     for rows in alike.values():
-        _add(gathered, config, state, *rows)
+        _add(gathered, config, state, rows)
     return gathered
 
 
-def _add(
-    gathered: Gathered,
-    config: Config,
-    state: State,
-    group: Group,
-    params: list[Tensor],
-    seeds: list[int],
-) -> None:
+def _add(gathered: Gathered, config: Config, state: State, rows: _Rows) -> None:
+    group, params, seeds, rates = rows
     program, numbers = config.rule.read(group)
     if config.state_dtype is torch.int8:
         program.check_8_bit(group)
     grads = [grad for param in params if (grad := param.grad) is not None]
-    if len(grads) < len(params) or len(set(map(id, params))) < len(params):
-        params, seeds = _only(lambda param: param.grad is not None, params, seeds)
-        grads = [grad for param in params if (grad := param.grad) is not None]
-    if exception := _exception(program, group, params):
+    states = _states_in_order(state, params)
+    if len(grads) < len(params) or (not states and len(set(map(id, params))) < len(params)):
+        _add(gathered, config, state, rows.only(lambda param: param.grad is not None))
+    elif exception := _exception(program, group, params):
         is_apart, settings = exception
-        _add(gathered, config, state, group, *_only(lambda x: not is_apart(x), params, seeds))
-        _add(gathered, config, state, group | settings, *_only(is_apart, params, seeds))
+        _add(gathered, config, state, rows.only(lambda x: not is_apart(x)))
+        _add(gathered, config, state, rows.only(is_apart)._replace(group=group | settings))
     elif params:
         capturable = bool(group.get("capturable")) and counts_on_device(config.engine, params[0])
-        states: list[Any] = list(map(state.get, params))
+        states = states or list(map(state.get, params))
         try:
             *slots, steps = _columns(states, program)
         except (TypeError, KeyError):  # some state is missing, or a part of it
@@ -86,7 +109,9 @@ def _add(
                     raise MisfitError(problem, param) from None
             *slots, steps = _columns(states, program)
         columns = [params, *slots, grads, steps]
-        batch = Batch(program, numbers, columns, config.state_dtype, seeds, capturable)
+        batch = Batch(
+            program, numbers, columns, config.state_dtype, seeds, capturable, (), (), rates
+        )
         if program.stages and (recipe := program.stages.recipe).whiten:
             factors = [_whitening(gathered, recipe, *x) for x in zip(params, states, strict=True)]
             batch = batch._replace(whitening=factors)
@@ -123,16 +148,11 @@ def _whitening(gathered: Gathered, recipe: Recipe, param: Tensor, own: dict[str,
     return factors
 
 
+def _states_in_order(state: State, params: list[Tensor]) -> list[Any]:
+    """Theirs, if they are just what `state` holds, which spares hashing each of them in Python."""
+    is_all = len(state) == len(params) and all(map(is_, state, params))
+    return list(state.values()) if is_all else []
+
+
 def _columns(states: Sequence[Any], program: Program) -> list[list[Tensor]]:
     return [list(map(itemgetter(name), states)) for name in (*program.slots, "step")]
-
-
-def _only(
-    is_kept: Callable[[Tensor], bool], params: list[Tensor], seeds: list[int]
-) -> tuple[list[Tensor], list[int]]:
-    """A parameter that is listed twice is kept once."""
-    kept: dict[Tensor, int] = {}
-    for param, seed in zip(params, seeds, strict=True):
-        if is_kept(param):
-            kept.setdefault(param, seed)
-    return list(kept), list(kept.values())

@@ -1,11 +1,14 @@
 """Keeps Ctrl-C, or a scheduler's signal, from landing in the middle of a step."""
 
-import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from types import FrameType
 from typing import Any
+
+# What `signal` wraps, in enumerations that would cost a GPU's step a tenth of its host time.
+signal = import_module("_signal")
 
 # Those that programs answer by raising, or by saving a checkpoint there and then.
 _NAMES = "INT", "TERM", "ALRM", "HUP", "QUIT", "USR1", "USR2", "XCPU", "BREAK"

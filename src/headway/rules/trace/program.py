@@ -70,6 +70,23 @@ class Program:
         """The element-wise values that `norms` are taken of."""
         return tuple(norm.args[0] for norm in self.norms)
 
+    def as_text(self) -> str:
+        """The same in any process for programs that compute the same, and only for those."""
+        places = {x: index for index, x in enumerate(schedule([*self.outputs, *self.measured]))}
+        lines = [
+            (
+                x.op,
+                x.name,
+                x.index,
+                x.constant,
+                x.integer,
+                x.elementwise,
+                [*map(places.get, x.args)],
+            )
+            for x in places
+        ]
+        return repr((lines, [places[x] for x in self.outputs], self.columns, list(self.ratios)))
+
     def check_8_bit(self, settings: Mapping[str, Any]) -> None:
         for ratio in self.ratios.values():
             if reason := ratio.objection and ratio.objection(settings):

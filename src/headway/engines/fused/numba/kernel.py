@@ -5,19 +5,19 @@ a block starts nor on the width of the machine's registers.
 """
 
 from collections.abc import Mapping, Sequence
-from enum import IntEnum
-from functools import cache, reduce
+from functools import reduce
 from typing import Any
 
 import torch
 from llvmlite import ir
-from numba import cfunc, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from headway.engines.fused.libtorch import I32, I64, emit_prefetch
+from headway.engines.fused.native.intrinsics import I32, I64, emit_prefetch, exported
 from headway.engines.fused.numba.cached_norms import cacheable
 from headway.engines.fused.numba.operations import F32, F64, apply
+from headway.engines.fused.numba.tasks import Pass
 from headway.rules.trace.program import Program, schedule
 from headway.rules.trace.symbols import Value
 
@@ -32,21 +32,8 @@ _STORED = {
     "int8": ir.IntType(8),
 }
 
-# (addresses of the columns, numbers, t, begin, end, the row's squared norms, the block's sums)
-_SIGNATURE = types.int64(*[types.int64] * 7)
 
-
-class Pass(IntEnum):
-    MEASURE = 0  # sum the squares for every norm
-    MEASURE_UNCACHED = 1  # leave out those that the last step summed
-    UPDATE = 2  # write the new values, and sum the squares that the next step can reuse
-
-
-_KEPT: list[Any] = []  # the cache alone would drop one that two threads compile at once
-
-
-@cache
-def compile_kernel(program: Program, formats: tuple[str, ...], kind: Pass) -> Any:
+def kernel(program: Program, formats: tuple[str, ...], kind: Pass) -> Any:
     """`formats` names the dtype to compute in, and then each operand's."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -63,12 +50,11 @@ def compile_kernel(program: Program, formats: tuple[str, ...], kind: Pass) -> An
 
     body = intrinsic(lambda context, args: (types.int64(args), emit))
 
-    @cfunc(_SIGNATURE, _nrt=False)
-    def kernel(at: int, numbers: int, t: int, begin: int, end: int, norms: int, sums: int) -> Any:
-        return body((at, numbers, t, begin, end, norms, sums))
+    def run(at: int, numbers: int, t: int, begin: int, end: int, norms: int, sums: int) -> None:
+        """`at` has the columns' addresses, `norms` the row's squares, and `sums` the block's."""
+        body((at, numbers, t, begin, end, norms, sums))
 
-    _KEPT.append(kernel)
-    return kernel
+    return exported(run)
 
 
 class _Loop:
@@ -85,7 +71,7 @@ class _Loop:
             for index, name in enumerate(program.columns)
             if name != "step"
         }
-        self.first_element = builder.load(self._cell(at, I64, I64(-1)))  # see `survey`'s table
+        self.first_element = builder.load(self._cell(at, I64, I64(-1)))  # the cell before them
 
     def emit(self, stored: Sequence[Value], summed: Mapping[int, Value]) -> None:
         """Write `stored` to the first columns, and each `summed`'s sum of squares to its cell."""

@@ -8,37 +8,52 @@ by block in order, so results do not depend on the number of threads.
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
-from numba import cfunc, njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from headway.engines.fused.libtorch import I32, PARALLEL_FOR, call, call_intrinsic, integers
-from headway.engines.fused.numba.kernel import Pass
-from headway.engines.fused.numba.operations import IS_X86
-from headway.engines.fused.survey import (
-    ADDRESSES,
-    BATCH,
-    KIND,
-    OPTIONS,
-    SIZE,
-    STEP,
-    Integers,
-    count_step,
+from headway.engines.fused.cells import ADDRESSES, BATCH, KIND, SIZE, STEP
+from headway.engines.fused.native.intrinsics import (
+    I32,
+    call,
+    call_by_name,
+    data_of,
+    doubles,
+    exported,
+    helper,
+    integers,
+    parallel_for,
+    size_of,
 )
+from headway.engines.fused.numba.tasks import (
+    BATCH_FIELDS,
+    BEGIN,
+    BLOCK,
+    COLUMNS,
+    END,
+    FLUSHES,
+    IS_X86,
+    KERNELS,
+    MEASURER,
+    MEASURES,
+    NUMBERS,
+    OFFSET,
+    SETTINGS,
+    SQUARES,
+    STRIDE,
+    SUMS,
+    TASK_FIELDS,
+    TICK,
+    UPDATER,
+    UPDATES,
+    Pass,
+)
+from headway.engines.fused.survey import advance_counts
 
-type Doubles = npt.NDArray[np.float64]
-
-BLOCK = 1 << 14  # elements
 GRAIN = 1 << 14  # fewer elements than this are not worth another thread
 WAVE = 1 << 17  # elements for each thread that stay in its cache between measuring and updating
 
-NUMBERS, KERNELS = range(2)  # each batch's pair in `batches`
 _UPDATE, _PASSES = int(Pass.UPDATE), len(Pass)
-# An entry of `tasks`: one block of a row. OFFSET counts the elements in all the blocks before it.
-ROW, OFFSET, MEASURER, UPDATER, COLUMNS, SETTINGS, TICK, BEGIN, END, SQUARES, SUMS = range(11)
-TASK_FIELDS = 11
-
 _USUAL_MODE, _FLUSH_TO_ZERO = 0x1F80, 0x8000  # of x86's MXCSR
 
 
@@ -52,13 +67,12 @@ def _swap_float_mode(context: Any, mode: Any) -> Any:
         old, new = cgutils.alloca_once(builder, I32), cgutils.alloca_once_value(builder, args[0])
         for name, cell in (("stmxcsr", old), ("ldmxcsr", new)):
             pointer = builder.bitcast(cell, cgutils.voidptr_t)
-            call_intrinsic(builder, f"llvm.x86.sse.{name}", [pointer])
+            call_by_name(builder, f"llvm.x86.sse.{name}", [pointer])
         return builder.load(old)
 
     return types.int32(types.int32), emit
 
 
-@cfunc(types.void(types.int64, types.int64, types.int64), _nrt=False)
 def _worker(begin: int, end: int, context: int) -> None:
     """Run the tasks whose offsets lie in [begin, end). `context` is (first task, kernel, mode)."""
     mode = _swap_float_mode(np.int32(integers(context)[2]))
@@ -66,88 +80,112 @@ def _worker(begin: int, end: int, context: int) -> None:
     task = integers(address)
     while task[OFFSET] < end:
         if task[OFFSET] >= begin and task[kernel]:
-            where = task[COLUMNS], task[SETTINGS], task[TICK], task[BEGIN], task[END]
-            call(task[kernel], where + (task[SQUARES], task[SUMS]))  # noqa: RUF005
+            call(
+                (
+                    task[kernel],
+                    task[COLUMNS],
+                    task[SETTINGS],
+                    task[TICK],
+                    task[BEGIN],
+                    task[END],
+                    task[SQUARES],
+                    task[SUMS],
+                )
+            )
         address += 8 * TASK_FIELDS
         task = integers(address)
     _swap_float_mode(mode)
 
 
-_WORKER = _worker.address
+@helper
+def _task(tasks: int, index: int) -> Any:
+    return integers(tasks + 8 * TASK_FIELDS * index)
 
 
-@njit(nogil=True, **OPTIONS)
-def launch(
-    table: Integers,
-    batches: Integers,
-    numbers: Doubles,
-    squares: Doubles,
-    tasks: Integers,
-    sums: Doubles,
-    measure: bool,
-    update: bool,
-    flush: bool,
+def _launch(
+    table: int,
+    batches: int,
+    numbers: int,
+    squares: int,
+    scratch: int,
+    flags: int,
     threads: int,
+    worker: int,
 ) -> None:
-    """Measure the rows, or update them and count the step, or both. `flush` zeroes denormals.
+    """Measure the rows, or update them and count the step, or both. The first five are arrays.
 
     `squares` has each row's squared norms. Before measuring, they are zero unless the last step
-    left them, and an update leaves those that the next can reuse. `tasks` and the zeroed `sums` are
-    scratch space, with an entry for each block and two to spare.
+    left them, and an update leaves those that the next can reuse. `scratch` has room for a task
+    and its sums for each block, and for two more.
     """
-    norms = squares.shape[1]
+    norms, update = size_of(squares, 1), flags & UPDATES != 0
+    tasks = data_of(scratch)
+    sums = tasks + 8 * TASK_FIELDS * size_of(scratch, 0)
     count = offset = 0
-    for row in range(len(table)):
-        batch = table[row, BATCH]
-        if table[row, KIND] < 0:
+    for row in range(size_of(table, 0)):
+        address = data_of(table) + 8 * row * size_of(table, 1)
+        cells = integers(address)
+        if cells[KIND] < 0:
             continue
-        kernels = integers(batches[2 * batch + KERNELS] + 8 * _PASSES * table[row, KIND])
+        batch = integers(data_of(batches) + 8 * BATCH_FIELDS * cells[BATCH])
+        kernels, own = (
+            integers(batch[KERNELS] + 8 * _PASSES * cells[KIND]),
+            data_of(squares) + 8 * row * norms,
+        )
         is_cached = False
         for norm in range(norms):
-            is_cached |= squares[row, norm] != 0
-        measurer = kernels[int(is_cached)] if measure else 0
+            is_cached |= doubles(own)[norm] != 0
         begin = 0
-        while begin < table[row, SIZE]:
-            end = min(begin + BLOCK, table[row, SIZE])
-            task = integers(tasks.ctypes.data + 8 * count * TASK_FIELDS)
-            task[ROW] = row
+        while begin < cells[SIZE]:
+            task, end = _task(tasks, count), min(begin + BLOCK, cells[SIZE])
             task[OFFSET] = offset
-            task[MEASURER] = measurer
+            task[MEASURER] = kernels[int(is_cached)] if flags & MEASURES else 0
             task[UPDATER] = kernels[_UPDATE]
-            task[COLUMNS] = table.ctypes.data + 8 * (row * table.shape[1] + ADDRESSES)
-            task[SETTINGS] = numbers.ctypes.data + 8 * batches[2 * batch + NUMBERS]
-            task[TICK] = table[row, STEP]
+            task[COLUMNS] = address + 8 * ADDRESSES
+            task[SETTINGS] = data_of(numbers) + 8 * (batch[NUMBERS] + row * batch[STRIDE])
+            task[TICK] = cells[STEP]
             task[BEGIN] = begin
             task[END] = end
-            task[SQUARES] = squares.ctypes.data + 8 * row * norms
-            task[SUMS] = sums.ctypes.data + 8 * count * norms
+            task[SQUARES] = own
+            task[SUMS] = sums + 8 * count * norms
+            for norm in range(norms):
+                doubles(task[SUMS])[norm] = 0
             offset += end - begin
             count += 1
             begin = end
-    tasks[count, OFFSET] = offset
-    tasks[count, BEGIN] = 0
+    _task(tasks, count)[OFFSET] = offset
+    _task(tasks, count)[BEGIN] = 0
 
     # Rows that need measuring go in waves, so that updating them finds their data in the cache.
-    context = tasks.ctypes.data + 8 * (count + 1) * TASK_FIELDS
-    integers(context)[2] = _USUAL_MODE + _FLUSH_TO_ZERO * flush
+    context = tasks + 8 * (count + 1) * TASK_FIELDS
+    integers(context)[2] = _USUAL_MODE + (_FLUSH_TO_ZERO if flags & FLUSHES else 0)
     first = 0
     while first < count:
-        start, last = tasks[first, OFFSET], first + 1
-        measures = tasks[first, MEASURER] != 0
+        start, last = _task(tasks, first)[OFFSET], first + 1
+        measures = _task(tasks, first)[MEASURER] != 0
         limit = start + WAVE * threads if measures and update else offset
-        while last < count and (tasks[last, BEGIN] or tasks[last, OFFSET] < limit):
-            measures |= tasks[last, MEASURER] != 0
+        while last < count and (_task(tasks, last)[BEGIN] or _task(tasks, last)[OFFSET] < limit):
+            measures |= _task(tasks, last)[MEASURER] != 0
             last += 1
-        integers(context)[0] = tasks.ctypes.data + 8 * first * TASK_FIELDS
+        integers(context)[0] = tasks + 8 * first * TASK_FIELDS
         for kernel in range(UPDATER - measures, UPDATER + update):
             integers(context)[1] = kernel
-            call(PARALLEL_FOR, (start, tasks[last, OFFSET], GRAIN, _WORKER, context))
+            parallel_for((start, _task(tasks, last)[OFFSET], GRAIN, worker, context))
             for block in range(first, last):
+                task = _task(tasks, block)
                 for norm in range(norms):
-                    if kernel == UPDATER and not tasks[block, BEGIN]:
-                        squares[tasks[block, ROW], norm] = 0
-                    squares[tasks[block, ROW], norm] += sums[block, norm]
-                    sums[block, norm] = 0
+                    if kernel == UPDATER and not task[BEGIN]:
+                        doubles(task[SQUARES])[norm] = 0
+                    doubles(task[SQUARES])[norm] += doubles(task[SUMS])[norm]
+                    doubles(task[SUMS])[norm] = 0
         first = last
     if update:  # here, so that no interrupt can come between the two
-        count_step(table)
+        advance_counts(table)
+
+
+def worker() -> Any:
+    return exported(_worker)
+
+
+def launch() -> Any:
+    return exported(_launch)

@@ -1,7 +1,6 @@
 """The rules' vocabulary as LLVM instructions."""
 
 import math
-import platform
 from contextlib import ExitStack
 from functools import reduce
 from typing import Any
@@ -9,10 +8,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from headway.engines.fused.libtorch import I32, call_intrinsic
+from headway.engines.fused.native.intrinsics import I32, call_by_name
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
-IS_X86 = platform.machine() in ("x86_64", "AMD64")
 
 
 def apply(builder: Any, op: str, args: list[Any]) -> Any:
@@ -73,4 +71,4 @@ def _math(builder: Any, name: str, args: list[Any]) -> Any:
     kind = args[0].type
     is_vector = isinstance(kind, ir.VectorType)
     suffix = f"v{kind.count}{kind.element.intrinsic_name}" if is_vector else kind.intrinsic_name
-    return call_intrinsic(builder, f"llvm.{name}.{suffix}", args, kind)
+    return call_by_name(builder, f"llvm.{name}.{suffix}", args, kind)

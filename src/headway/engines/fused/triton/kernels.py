@@ -11,13 +11,13 @@ They all read one table of 64-bit words: the cells of each row, and then each ba
 import triton
 import triton.language as tl
 
-from headway.engines.fused import survey
+from headway.engines.fused import cells as layout
 
 # A row's cells are the survey's, with these in place of those that only the host needs. NUMBERS is
 # the index of the batch's first number, and FIRST_SQUARE that of the row's first squared norm.
-FIRST_BLOCK, FIRST_SQUARE, NUMBERS = map(tl.constexpr, (survey.KIND, survey.DEVICE, survey.BATCH))
-SIZE, COUNTER, STEP = map(tl.constexpr, (survey.SIZE, survey.COUNTER, survey.STEP))
-FIRST_ELEMENT, ADDRESSES = map(tl.constexpr, (survey.FIRST_ELEMENT, survey.ADDRESSES))
+FIRST_BLOCK, FIRST_SQUARE, NUMBERS = map(tl.constexpr, (layout.KIND, layout.DEVICE, layout.BATCH))
+SIZE, COUNTER, STEP = map(tl.constexpr, (layout.SIZE, layout.COUNTER, layout.STEP))
+FIRST_ELEMENT, ADDRESSES = map(tl.constexpr, (layout.FIRST_ELEMENT, layout.ADDRESSES))
 
 ROWS = tl.constexpr(128)  # that one instance of `prepare` takes
 SUMS = tl.constexpr(1024)  # that `total` adds at a time

@@ -11,7 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
-from headway.engines.fused.survey import SIZE, Integers
+from headway.engines.fused.cells import SIZE, Integers
 from headway.engines.fused.triton.kernels import FIRST_BLOCK, NUMBERS, ROWS
 from headway.engines.fused.triton.source import Source
 from headway.engines.fused.variants import Form

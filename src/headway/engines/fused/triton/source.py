@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from headway.engines.fused.survey import ADDRESSES
+from headway.engines.fused.cells import ADDRESSES
 from headway.engines.fused.triton.operations import FORMATS, constant, expression
 from headway.rules.trace.program import Program, scalar_inputs, schedule
 from headway.rules.trace.symbols import Value
