@@ -21,6 +21,7 @@ import headway
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=Path, help="a UTF-8 file to train on")
 parser.add_argument("--model", default="distilbert/distilgpt2")
+parser.add_argument("--optimizer", default="MuonT", help="any of headway's, such as AdamWT")
 parser.add_argument("--out", type=Path, required=True)
 parser.add_argument("--steps", type=int, default=100)
 parser.add_argument("--stop-at", type=int, help="save and stop after this step")
@@ -44,15 +45,15 @@ trainer = Trainer(
         args.out,
         max_steps=args.steps,
         per_device_train_batch_size=4,
+        learning_rate=5e-5,
         warmup_steps=2,
         weight_decay=0.01,
         logging_steps=max(1, args.steps // 10),
         dataloader_pin_memory=torch.cuda.is_available(),
     ),
     train_dataset=[{"input_ids": x, "labels": x} for x in tokens.unfold(0, 64, 64)],
-    # Trainer does not hand its own learning_rate to an optimizer that is given in this way.
-    optimizer_cls_and_kwargs=(headway.AdamWT, {"lr": 5e-5}),
     callbacks=[Stop()],
 )
+headway.use_in_trainer(trainer, getattr(headway, args.optimizer))
 trainer.train(resume_from_checkpoint=get_last_checkpoint(args.out))
 torch.save(trainer.model.state_dict(), args.out / "model.pt")

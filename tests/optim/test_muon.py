@@ -326,6 +326,13 @@ def test_a_momentum_that_a_loop_writes_later_is_refused_too():
     assert_same(snapshot(optimizer), before)
 
 
+@given(st.integers(2, 5000), st.integers(2, 5000))
+def test_the_whitening_state_is_bounded_by_the_sides_and_by_the_size(rows, columns):
+    recipe = headway.MuonT.rule.read(MUONT(parameters()).defaults)[0].stages.recipe
+    (size,) = recipe.whitening_shape((rows, columns))
+    assert size <= min(256 * (rows + columns), 5 * rows * columns)
+
+
 def test_after_pruning_the_whitening_must_start_afresh():
     (param,) = train(optimizer := MUONT(parameters([(6, 4)])))
     param.data, param.grad, state = param.data[:3], None, optimizer.state[param]

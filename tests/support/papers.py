@@ -1,4 +1,4 @@
-"""Each paper's Algorithm 1, to the letter, in float64 NumPy. Shares nothing with the rules."""
+"""Each paper's Algorithm 1, to the letter, in float64 NumPy. Shares no code with the rules."""
 
 from collections import defaultdict
 from types import SimpleNamespace
@@ -7,8 +7,6 @@ from typing import ClassVar
 import numpy as np
 
 from headway.rules.matrices.polynomials import fitted
-
-LARGEST_SQUARE = 256  # of MuonT's whitening factors
 
 
 class PaperAdamT:
@@ -242,7 +240,8 @@ class PaperMuonT(PaperAdamT):
     @staticmethod
     def _learned(m, own, other):
         p, q, side = own @ own.T, other @ other.T, len(own)
-        parts = np.arange(side) // next(x for x in range(LARGEST_SQUARE, 0, -1) if side % x == 0)
+        limit = min(256, 4 * min(m.shape))
+        parts = np.arange(side) // next(x for x in range(limit, 0, -1) if side % x == 0)
         white = p @ m @ q
         spread = (white @ white.T + 1e-3 * np.trace(q @ q) * p @ p) * (parts[:, None] == parts)
         spread *= side / np.trace(spread)

@@ -6,6 +6,8 @@ does not show both gets Adam, which suits any parameter.
 
 from collections.abc import Iterator
 from enum import Enum
+from itertools import accumulate
+from operator import or_
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -14,6 +16,7 @@ from torch.nn.parameter import is_lazy
 _LISTS = nn.ModuleList, nn.Sequential
 _BAGS = nn.ParameterList, nn.ParameterDict
 _MOST_FUSED = 3  # a layer's output can be cut into queries, keys and values
+_NARROWEST = 8  # how many times narrower than its input a block's keys can be
 
 
 class Role(Enum):
@@ -104,8 +107,9 @@ def _role_in(module: nn.Module, name: str, own: dict[str, Tensor]) -> Role:
     if isinstance(module, nn.Linear | nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention):
         return Role.HIDDEN if "weight" in name else Role.LOOSE
 
-    # A layer of another kind holds nothing but its own tensors: a weight, or matrices in a chain.
-    has_parts = any(True for child in module.children() for _ in child.parameters())
+    # A layer of another kind holds no other layers, and has a weight or matrices in a chain.
+    inner = (x for child in module.children() for x in child.parameters())
+    has_parts = any(is_lazy(x) or x.ndim > 1 for x in inner)
     if has_parts or isinstance(module, _BAGS) or "bias" in name or param.ndim > 3:
         return Role.LOOSE
     others = (x for x in own.values() if x is not param and x.shape[:-2] == param.shape[:-2])
@@ -143,7 +147,7 @@ def _widths(module: Any, matrix: Tensor) -> tuple[set[int], set[int]]:
 def _unread(model: nn.Module, layers: list[_Layer]) -> Iterator[Tensor]:
     """The matrices that feed no later layer, and are in no block that feeds itself."""
     products = [layer for layer in layers if layer.matrix is not None]
-    in_blocks = {id(layer) for block in _blocks(model, products) for layer in block}
+    in_blocks = {id(layer) for layer in _in_blocks(model, products)}
     read_later: set[int] = set()
     everything, following = {width for layer in layers for width in layer.reads}, None
     for layer in reversed(layers):
@@ -168,24 +172,35 @@ def _fits(layer: _Layer, following: _Layer, others: set[int]) -> bool:
     )
 
 
-def _blocks(model: nn.Module, layers: list[_Layer]) -> Iterator[list[_Layer]]:
-    """Parts of the model, such as attention, whose last layer writes a width that they read.
+def _in_blocks(model: nn.Module, layers: list[_Layer]) -> Iterator[_Layer]:
+    """Those in a part of the model, such as attention, that returns to a width that it reads.
 
     A part that holds a list of blocks is a network itself, and may well have a head.
     """
     inside: dict[str, list[_Layer]] = {}
     for layer in layers:
-        steps = layer.path.split(".")
-        for depth in range(1, len(steps) + 1):
-            inside.setdefault(".".join(steps[:depth]), []).append(layer)
+        for path in accumulate(layer.path.split("."), "{}.{}".format):
+            inside.setdefault(path, []).append(layer)
     networks: set[str] = set()
     for path, held in reversed(inside.items()):  # so parts come before their whole
         parent = path.rpartition(".")[0]
-        is_block = 1 < len(held) < len(layers) and any(held[-1].writes & x.reads for x in held)
-        if is_block and path not in networks:
-            yield held
-        if path in networks or (is_block and isinstance(model.get_submodule(parent), _LISTS)):
+        if path in networks:
             networks.add(parent)
+        elif 1 < len(held) < len(layers):
+            reads = list(accumulate((layer.reads for layer in held), or_))
+            is_closed = bool(held[-1].writes & reads[-1])
+            narrows_back = any(
+                (x.writes - x.reads) & y for x, y in zip(held[1:], reads, strict=False)
+            )
+            if isinstance(model.get_submodule(parent), _LISTS) and (is_closed or narrows_back):
+                networks.add(parent)
+                yield from held
+            elif is_closed:  # but a lone part could be a decoder that declares its head first
+                yield from (
+                    x
+                    for x in held
+                    if x.writes & reads[-1] or min(x.writes) * _NARROWEST >= min(x.reads)
+                )
 
 
 def _declared_heads(model: nn.Module) -> Iterator[Tensor]:

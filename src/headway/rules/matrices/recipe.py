@@ -12,6 +12,7 @@ type Shape = tuple[int, ...]
 
 WHITENING = "whitening"  # the one piece of state that is not shaped like its parameter
 LARGEST_FACTOR = 256  # a longer side is whitened in parts, which bounds the time and the memory
+_MOST_OBLONG = 4  # or else a thin adapter's factor would be many times its own size
 REFRESH_EVERY = 4  # steps
 
 # What an orthogonal matrix with so many outputs and inputs is multiplied by, under torch's names.
@@ -32,13 +33,14 @@ class Piece(NamedTuple):
     @property
     def factors(self) -> list[Shape]:
         """For a block's rows and for its columns, the squares on the diagonal of their factor."""
-        sides = self.rows, self.columns
-        return [(side // _square(side), _square(side), _square(side)) for side in sides]
+        limit = min(LARGEST_FACTOR, _MOST_OBLONG * min(self.rows, self.columns))
+        sizes = [(side, _largest_divisor(side, limit)) for side in (self.rows, self.columns)]
+        return [(side // size, size, size) for side, size in sizes]
 
 
 @cache
-def _square(side: int) -> int:
-    return max(size for size in range(1, LARGEST_FACTOR + 1) if side % size == 0)
+def _largest_divisor(side: int, limit: int) -> int:
+    return max(size for size in range(1, limit + 1) if side % size == 0)
 
 
 @dataclass(frozen=True)
