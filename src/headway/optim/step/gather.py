@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headway.engines.dispatch.choice import wanted
+from headway.engines.dispatch.choice import counts_on_device
 from headway.engines.shards.wrappers import any_sharded
 from headway.engines.state.creation import new_state, whitening_dtype, whitening_for
 from headway.engines.tensors.batch import Batch
@@ -72,7 +72,7 @@ def _add(
         _add(gathered, config, state, group, *_only(lambda x: not is_apart(x), params, seeds))
         _add(gathered, config, state, group | settings, *_only(is_apart, params, seeds))
     elif params:
-        capturable = bool(group.get("capturable")) and wanted(config.engine, params[0]) == "triton"
+        capturable = bool(group.get("capturable")) and counts_on_device(config.engine, params[0])
         states: list[Any] = list(map(state.get, params))
         try:
             *slots, steps = _columns(states, program)
