@@ -16,7 +16,6 @@ from torch import optim
 import headway
 from headway import Acutum, AdamWT
 from headway.lab.bench.timing import race
-from headway.lab.define.torch_muon import MuonWithAdamW
 
 
 def tensors(shapes, dtype=torch.float32, arrange=lambda x: x, arrange_grad=None):
@@ -128,13 +127,6 @@ def rows():
         peer = partial(getattr(optim, name), foreach=True)
         yield f"{name}T / foreach", getattr(headway, f"{name}T"), peer, USUAL, step
     yield "Acutum / fused SGD", Acutum, SGD, USUAL, step
-    muon = partial(MuonWithAdamW, lr=1e-3, betas=(0.9, 0.999), weight_decay=0.01)
-    ours = partial(headway.MuonT, precision="bfloat16")
-    yield "MuonT / Muon", ours, muon, USUAL, step
-    yield "MuonT in float32 / Muon", headway.MuonT, muon, USUAL, step
-    wide = tensors([(2304, 768), (768, 768), (3072, 768), (768, 3072)])
-    yield "MuonT, one layer of GPT-2 / Muon", ours, muon, wide, step
-    yield "MuonT, two small matrices / Muon", ours, muon, tensors([(96, 784), (96, 96)]), step
 
     yield "10,000 tensors / fused", AdamWT, ADAMW, MANY, step
     yield "10,000 tensors, Acutum / fused SGD", Acutum, SGD, MANY, step

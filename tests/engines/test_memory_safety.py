@@ -129,7 +129,8 @@ def test_converting_the_model_converts_its_state(make, change):
     np.testing.assert_allclose(to_numpy(model.weight), paper.xs[0], atol=1e-6)
     for name in slots(optimizer, model.weight):
         value = optimizer.state[model.weight][name]
-        assert (value.dtype, value.stride()) == (model.weight.dtype, model.weight.stride())
+        assert value.dtype == model.weight.dtype
+        assert value.stride() == model.weight.stride() or name == "whitening"
 
 
 @pytest.mark.parametrize("step", [3, 3.0, torch.tensor(3.0), torch.tensor([3])], ids=repr)

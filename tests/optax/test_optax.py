@@ -333,6 +333,8 @@ def test_state_that_is_sharded_apart_and_norms_inside_shard_map():
             return updates
 
         expected = {{name: run(getattr(ours, name)(0.1)) for name in {NAMES}}}
+        muont = ours.muont(0.1, weight_decay=None, orthogonalize=True)
+        alone = run(muont)
         jax.set_mesh(jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,)))
         rows = jax.P("rows")
         for name, specs in itertools.product(expected, itertools.permutations([rows, jax.P()])):
@@ -340,11 +342,15 @@ def test_state_that_is_sharded_apart_and_norms_inside_shard_map():
                 actual = run(getattr(ours, name)(0.1), *specs, wrap)
                 np.testing.assert_allclose(actual, expected[name], rtol=1e-5)
 
-        def two_steps(first, second):
-            optimizer = ours.acutum(0.1)
+        np.testing.assert_allclose(run(muont, rows, rows), alone, atol=1e-6)
+
+        def two_steps(first, second, optimizer=ours.acutum(0.1)):
             return optimizer.update(second, optimizer.update(first, optimizer.init(first))[1])[0]
 
         actual = jax.shard_map(two_steps, out_specs=rows)(*jax.device_put(list(grads), rows))
         np.testing.assert_allclose(actual, expected["acutum"], rtol=1e-5)
+        with np.testing.assert_raises_regex(ValueError, "outside shard_map"):
+            in_shards = jax.shard_map(lambda x: two_steps(x, x, muont), out_specs=rows)
+            in_shards(jax.device_put(grads[0], rows))
     """
     run_python(script, env=os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"})

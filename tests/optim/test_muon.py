@@ -101,6 +101,7 @@ def test_large_matrices_and_many_waves(monkeypatch, wave):
         (torch.float16, {}),
         (torch.float32, {"state_dtype": torch.int8}),
         (torch.float32, {"precision": "bfloat16"}),
+        (torch.bfloat16, {"precision": "bfloat16"}),
     ],
     ids=str,
 )
@@ -224,9 +225,10 @@ def test_muon_has_torchs_arguments_and_defaults():
     ],
     ids=str,
 )
-def test_muon_gives_torchs_results(settings, engine):
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_muon_gives_torchs_results(settings, precision, engine):
     ours, theirs = (zeros([(32, 48), (80, 16), (1, 9)], torch.float32) for _ in range(2))
-    train(mine := headway.Muon(ours, engine=engine, **settings), 4)
+    train(mine := headway.Muon(ours, engine=engine, precision=precision, **settings), 4)
     train(peer := torch.optim.Muon(theirs, **settings), 4)
     assert_near(ours, theirs, 0.02)  # torch rounds each product to bfloat16
     for a, b in zip(ours, theirs, strict=True):
@@ -331,6 +333,14 @@ def test_the_whitening_state_is_bounded_by_the_sides_and_by_the_size(rows, colum
     recipe = headway.MuonT.rule.read(MUONT(parameters()).defaults)[0].stages.recipe
     (size,) = recipe.whitening_shape((rows, columns))
     assert size <= min(256 * (rows + columns), 5 * rows * columns)
+
+
+@pytest.mark.slow
+def test_whitening_keeps_its_schedule_when_steps_are_counted_on_the_device(engine):
+    counted, usual = (
+        train(MUONT(parameters([(4, 3)]), engine=engine, capturable=x), 6) for x in (True, False)
+    )
+    torch.testing.assert_close(counted, usual)
 
 
 def test_after_pruning_the_whitening_must_start_afresh():

@@ -185,7 +185,7 @@ class PaperElementwise:
 
 
 class PaperMuonT(PaperAdamT):
-    """The manual's definition, on singular values and with whole factors instead of by blocks.
+    """The manual's definition, on singular values instead of by matrix products.
 
     Only the fitted coefficients are headway's. They have a test of their own.
     """
@@ -220,9 +220,9 @@ class PaperMuonT(PaperAdamT):
         if not self.whiten:
             direction = self._orthogonalized(m)
         else:
-            left, right = s.get("factors") or map(np.eye, m.shape)
-            inner = self._orthogonalized(left.T @ m @ right)
-            direction = left @ inner @ right.T
+            left, right = s.get("factors") or (self._identity(x, m.shape) for x in m.shape)
+            inner = self._orthogonalized(self._between(left.mT, m, right.mT))
+            direction = self._between(left, inner, right)
             direction *= np.linalg.norm(inner) / (np.linalg.norm(direction) or 1)
             if t % 4 == 1:
                 m = m / (np.sqrt(np.mean(m * m)) or 1)
@@ -238,15 +238,24 @@ class PaperMuonT(PaperAdamT):
         return (u * sizes) @ v
 
     @staticmethod
-    def _learned(m, own, other):
-        p, q, side = own @ own.T, other @ other.T, len(own)
-        limit = min(256, 4 * min(m.shape))
-        parts = np.arange(side) // next(x for x in range(limit, 0, -1) if side % x == 0)
-        white = p @ m @ q
-        spread = (white @ white.T + 1e-3 * np.trace(q @ q) * p @ p) * (parts[:, None] == parts)
-        spread *= side / np.trace(spread)
+    def _identity(side, shape):
+        """Like every factor here, as the blocks on its diagonal."""
+        size = next(x for x in range(min(256, 4 * min(shape)), 0, -1) if side % x == 0)
+        return np.array([np.eye(size)] * (side // size))
+
+    @staticmethod
+    def _between(left, m, right):
+        """left m rightᵀ"""
+        tiles = m.reshape(*left.shape[:2], *right.shape[:2])
+        return np.einsum("aij,ajbl,bkl->aibk", left, tiles, right, optimize=True).reshape(m.shape)
+
+    def _learned(self, m, own, other):
+        p, q = own @ own.mT, other @ other.mT
+        white = self._between(p, m, q).reshape(*own.shape[:2], -1)
+        spread = white @ white.mT + 1e-3 * np.einsum("aii", q @ q).sum() * p @ p
+        spread /= np.einsum("aii->ai", spread).mean()
         own = own - 0.04 / (1 + 0.04 * np.linalg.norm(spread)) * spread @ own
-        return own * np.sqrt(side) / np.linalg.norm(own)
+        return own * np.sqrt(len(m)) / np.linalg.norm(own)
 
 
 def paper_for(name, xs, shapes=None, **settings):

@@ -80,7 +80,7 @@ class StepInBackward:
         optimizer, groups = self._optimizer, self._optimizer.param_groups
         if param in optimizer.stepped_early:
             _refuse(f"{name_of(param, groups)} got a second gradient before step(); {_ACCUMULATE}")
-        params = groups[index]["params"]
+        params = groups[index]["params"] if index < len(groups) else ()
         if self._is_paused or at >= len(params) or params[at] is not param:
             return  # step() will find the gradient
         if not optimizer.stepped_early:

@@ -171,5 +171,6 @@ def _copy_state(
         slots = in_dtypes(slots, program, slot_dtypes(program, param.dtype, state_dtype))
     state |= {name: wrap(slot, param) for name, slot in zip(program.slots, slots, strict=True)}
     if recipe:
-        state[WHITENING] = whitening_for(param, recipe, values[WHITENING])
+        saved = values[WHITENING]
+        state[WHITENING] = whitening_for(param, recipe, saved, getattr(saved, "dtype", None))
     return state | {name: copy.deepcopy(x) for name, x in values.items() if name not in state}

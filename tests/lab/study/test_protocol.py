@@ -124,7 +124,7 @@ def test_accuracy_refuses_what_would_broadcast_to_a_wrong_number(scores, targets
 def test_the_muons_spare_embeddings_whatever_groups_the_workload_has(tmp_path):
     data = [(toy.targets, toy.targets)]
     changes = {
-        "model": lambda: nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 3)),
+        "model": lambda: nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 4), nn.Linear(4, 3)),
         **dict.fromkeys(["train", "validation"], data),
     }
     default, explicit, without = (

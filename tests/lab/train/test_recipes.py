@@ -81,12 +81,12 @@ def test_a_workloads_groups_and_a_contenders_compose_and_can_be_pasted(tmp_path)
         return [{"params": [x for x in named if x[1].ndim > 1]}, undecayed]
 
     def build():
-        return nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 3))
+        return nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 4), nn.Linear(4, 3, bias=False))
 
     def by_hand(model):
         groups = (
-            {"params": [model[1].weight]},
-            {"params": [model[0].weight], "orthogonalize": False},
+            {"params": [model[1].weight], "orthogonalize": True},
+            {"params": [model[0].weight, model[2].weight], "orthogonalize": False},
         )
         return [*groups, {"params": [model[1].bias], "weight_decay": 0.0}]
 
@@ -107,7 +107,7 @@ def test_a_workloads_groups_and_a_contenders_compose_and_can_be_pasted(tmp_path)
     assert {x["param_names"][0]: (x["orthogonalize"], x["weight_decay"]) for x in groups} == {
         "0.weight": (False, 0.5),
         "1.weight": (True, 0.5),
-        "1.bias": (True, 0.0),
+        "1.bias": (False, 0.0),
     }
 
 

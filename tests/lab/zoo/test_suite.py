@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from helpers import parameters, set_grads
+from helpers import parameters, set_grads, train
 
+import headway
 from headway import lab
 from headway.lab.zoo import suite
 from headway.lab.zoo.datasets import Source
@@ -43,3 +44,11 @@ def test_the_contender_is_torchs_muon_and_adamw_under_one_schedule():
         whole.load_state_dict(whole.state_dict())
     torch.testing.assert_close([head, bias], rest)
     torch.testing.assert_close(kernel.flatten(1), flat, rtol=0, atol=5e-4)  # of steps near 2e-3
+
+
+def test_the_contender_takes_stacks_and_blocks_as_our_muon_does():
+    ours, theirs = (parameters([(2, 6, 12)]) for _ in range(2))
+    start, layout = ours[0].detach().clone(), {"stacked": True, "blocks": 2, "transposed": True}
+    train(headway.Muon(ours, 0.1, adjust_lr_fn="match_rms_adamw", orthogonalize=True, **layout))
+    train(lab.MuonWithAdamW([{"params": theirs, **layout}], 0.1, (0.95, 0.99), 0.1))
+    assert (ours[0] - theirs[0]).norm() < 0.03 * (ours[0] - start).norm()  # torch's are bfloat16

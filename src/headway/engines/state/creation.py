@@ -35,22 +35,29 @@ def new_state(
     return {"step": step_count(0, shard.device if capturable else CPU), **state}
 
 
-def whitening_for(param: Tensor, recipe: Recipe, values: Any = None) -> Tensor:
-    """Zeros, or a copy of `values`, however they are sharded. They are never kept in 16 bits."""
+def whitening_for(
+    param: Tensor, recipe: Recipe, values: Any = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Zeros, or a copy of `values`, however they are sharded."""
     shape = recipe.whitening_shape(param.shape, param.is_complex())
-    if not (values is None or (isinstance(values, Tensor) and values.shape == shape)):
+    if not (
+        values is None
+        or (isinstance(values, Tensor) and values.shape == shape and values.is_floating_point())
+    ):
         raise checks.MisfitError(
-            f"has shape {tuple(param.shape)}, so its {WHITENING!r} must be a tensor of shape "
-            f"{shape}; after pruning or growing it, set that to None to start it afresh"
+            f"has shape {tuple(param.shape)}, so its {WHITENING!r} must be floats of shape "
+            f"{shape}; after pruning or growing it, set that to None to start it afresh",
+            param,
         )
     with _outside_inference(), torch.no_grad():
-        zeros: Tensor = wrappers.spread_zeros(shape, whitening_dtype(param), param)
+        zeros: Tensor = wrappers.spread_zeros(shape, dtype or whitening_dtype(param), param)
         if values is not None:
             wrappers.local(zeros).copy_(wrappers.local_like(values, zeros))
     return zeros
 
 
 def whitening_dtype(param: Tensor) -> torch.dtype:
+    """Never 16 bits, in which a factor's small changes would be lost."""
     return compute_dtype(param.dtype).to_real()
 
 

@@ -19,6 +19,15 @@ from headway.rules.trace.settings import NON_NEGATIVE
 _ONE_MATRIX = {"stacked": False, "blocks": 1, "transposed": False, "decay_vectors": True}
 
 
+class MuonOptions(Options, total=False):
+    """Those of every optimizer, and defaults for the keys that describe a group's tensors."""
+
+    stacked: bool
+    blocks: int | Sequence[int]
+    transposed: bool
+    decay_vectors: bool
+
+
 class MuonBase(RuleOptimizer):
     """Orthogonalizes the matrices of hidden layers, and gives the rest a form of AdamW."""
 
@@ -29,7 +38,7 @@ class MuonBase(RuleOptimizer):
         params: nn.Module | ParamsT,
         settings: dict[str, Any],
         adamw_lr: float | Tensor | None,
-        **options: Unpack[Options],
+        **options: Unpack[MuonOptions],
     ) -> None:
         if adamw_lr is not None:
             NON_NEGATIVE.read("adamw_lr", adamw_lr, [])
@@ -41,7 +50,9 @@ class MuonBase(RuleOptimizer):
                     "headway.muon_groups(model, exclude=..., include=...)"
                 )
             params = muon_groups(params)
-        super().__init__(params, _ONE_MATRIX | settings, **options)
+        rest: dict[str, Any] = dict(options)
+        layout = {key: rest.pop(key, default) for key, default in _ONE_MATRIX.items()}
+        super().__init__(params, settings | layout, **rest)
 
     def explain(self) -> str:
         """A table of which parameters get which update, and why. Like layers share a line."""

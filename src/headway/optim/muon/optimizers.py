@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
-from headway.optim.base import Options
-from headway.optim.muon.base import MuonBase
+from headway.optim.muon.base import MuonBase, MuonOptions
 from headway.optim.step.groups import is_vector
 from headway.rules.matrices.polynomials import JORDANS
 from headway.rules.muon import MUON, MUONT
@@ -41,7 +40,8 @@ class Muon(MuonBase):
         orthogonalize: For bare parameters. True also takes kernels, and gives AdamW to vectors.
         precision: Of the matrix products. By default, "bfloat16" wherever the device is faster in
             it, and otherwise "float32". Float64 parameters always get float64.
-        **options: `maximize`, `projection`, `engine` and the rest: see `RuleOptimizer`.
+        **options: `maximize`, `projection`, `engine` and the rest: see `RuleOptimizer`. Also
+            `stacked`, `blocks`, `transposed` and `decay_vectors`, for groups that lack them.
     """
 
     rule, counterpart, has_decoupled_decay = MUON, torch.optim.Muon, True
@@ -63,7 +63,7 @@ class Muon(MuonBase):
         adamw_eps: float = 1e-8,
         orthogonalize: bool | None = None,
         precision: Precision = None,
-        **options: Unpack[Options],
+        **options: Unpack[MuonOptions],
     ) -> None:
         super().__init__(params, self.settings_among(locals()), adamw_lr, **options)
 
@@ -91,13 +91,13 @@ class MuonT(MuonBase):
 
     Args:
         params: A model, groups such as those of `muon_groups`, or parameters and `orthogonalize`.
-        lr, betas, eps, weight_decay, gammas, phis, trend, trend_floor, **options: As for `AdamWT`.
-            A matrix uses only the first of each pair.
+        lr, betas, eps, weight_decay, gammas, phis, trend, trend_floor: As for `AdamWT`. A matrix
+            uses only the first of each pair.
         whiten: False leaves out A and B, with their time and memory.
         orthogonalize: For bare parameters, whose layers are unknown. Vectors always get `AdamWT`.
         ns_steps: Of Newton–Schulz: by default three after whitening, and otherwise five.
         ns_coefficients: Those of a quintic to repeat. By default, one is fitted to each step.
-        adamw_lr, adjust_lr_fn, precision: As for `Muon`.
+        adamw_lr, adjust_lr_fn, precision, **options: As for `Muon`.
     """
 
     rule = MUONT
@@ -121,7 +121,7 @@ class MuonT(MuonBase):
         ns_coefficients: tuple[float, float, float] | None = None,
         adjust_lr_fn: Scaling = "match_rms_adamw",
         precision: Precision = None,
-        **options: Unpack[Options],
+        **options: Unpack[MuonOptions],
     ) -> None:
         super().__init__(params, self.settings_among(locals()), adamw_lr, **options)
 

@@ -107,19 +107,13 @@ def _exception(
 
 
 def _whitening(gathered: Gathered, recipe: Recipe, param: Tensor, own: dict[str, Any]) -> Tensor:
-    """The parameter's factors, in a new tensor if it has moved or they were set to None."""
-    try:
-        if WHITENING not in own:
-            raise MisfitError(f"has state with no {WHITENING!r}; clear its state to start afresh")
-        factors: Tensor = own[WHITENING]
-        shape = recipe.whitening_shape(param.shape, param.is_complex())
-        form = [getattr(factors, name, None) for name in ("shape", "dtype", "device")]
-        if form != [shape, whitening_dtype(param), param.device] or factors.is_inference():
-            factors = whitening_for(param, recipe, factors)
-            gathered.fresh[param] = own | {WHITENING: factors}
-    except MisfitError as misfit:
-        misfit.param = param
-        raise
+    """The parameter's factors, in a new tensor if it has moved or they have been taken away."""
+    factors: Tensor = own.get(WHITENING)  # type: ignore[assignment]
+    shape = recipe.whitening_shape(param.shape, param.is_complex())
+    form = [getattr(factors, name, None) for name in ("shape", "dtype", "device")]
+    if form != [shape, whitening_dtype(param), param.device] or factors.is_inference():
+        factors = whitening_for(param, recipe, factors)
+        gathered.fresh[param] = own | {WHITENING: factors}
     return factors
 
 
