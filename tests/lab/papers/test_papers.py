@@ -174,9 +174,8 @@ def test_a_study_grows_only_while_a_claim_is_open_and_keeps_what_was_decided(tmp
     replication.experiment = replace(
         replication.experiment, claims=[claim], contenders=lambda _: pair
     )
-    replication.budget = replace(replication.budget, growths=3)
     for _ in range(2):  # the second time, it only reopens
-        analyses, findings = replication.run(tmp_path, progress=False, threads=1)
+        analyses, findings = replication.run(tmp_path, 3, progress=False, threads=1)
         assert [(x.measured, x.verdict) for x in findings] == [("0", "holds"), ("1", "holds")]
         assert analyses["logreg"].plan.seeds == 8
 

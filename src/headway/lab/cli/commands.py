@@ -71,6 +71,7 @@ def paper(
         for known, experiment in EXPERIMENTS.items():
             console.print(f"{known:17}{experiment.title}", soft_wrap=True)
         return
+    check_count("grow", options.get("grow", 0), 0, 3)
     generated = budget == "smoke" and not data
     replication = Replication(
         name, budget, Source(Path(data) if data else None, partial, stand_in, generated)

@@ -91,6 +91,12 @@ def _parser() -> argparse.ArgumentParser:
     ).add_argument
     add("name", nargs="?", default=None)
     add("--budget", choices=["smoke", "cpu", "full"], help="(default: cpu)")
+    add(
+        "--grow",
+        type=int,
+        metavar="N",
+        help="times to quadruple a study with an open claim (default: 0)",
+    )
     add("--estimate", action="store_true", help="show the cost, and stop")
     add("--stand-in", action="store_true", help="use grey CIFAR-10 in place of SVHN")
     _add_where(add)

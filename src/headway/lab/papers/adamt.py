@@ -97,7 +97,7 @@ EXPERIMENTS = {
         "§4.1: logistic regression on Fashion-MNIST",
         {"logreg": partial(_classify, FASHION_MNIST, partial(models.mlp, 784, 10))},
         1e-3,
-        Budget(10, trials=32, seeds=15, growths=1),
+        Budget(10, trials=32, seeds=15),
     ),
     "adamt-mlp": _experiment(
         "§4.2: a 1400-1400 network on grey SVHN, with and without dropout",

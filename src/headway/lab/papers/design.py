@@ -27,7 +27,6 @@ class Budget:
     images: int | None = None  # a subset of the training set
     small_model: bool = False
     evaluations: int = 4
-    growths: int = 0  # how often a study may grow while one of its paper's claims is undecided
 
 
 SMOKE = Budget(length=2, trials=1, seeds=2, images=40, small_model=True, evaluations=2)

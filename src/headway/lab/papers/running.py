@@ -70,29 +70,32 @@ class Replication:
         return total, seconds
 
     def run(
-        self, out: str | os.PathLike[str], **options: Any
+        self, out: str | os.PathLike[str], grow: int = 0, **options: Any
     ) -> tuple[dict[str, Analysis], list[Finding]]:
         """Each part's study goes in a folder of its own under `out`; `options` go to `compare`."""
         store, analyses, outcomes = Store(out), {}, {}
         with store.locked():
             self._claim(store)
             for part in self.workloads:
-                analyses[part], outcomes[part] = self.run_part(part, store, **options)
+                analyses[part], outcomes[part] = self.run_part(part, store, grow, **options)
             findings = [finding for outcome in outcomes.values() for finding in outcome.findings]
             self._save(store, analyses, findings)
         return analyses, findings
 
-    def run_part(self, part: str, store: Store, **options: Any) -> tuple[Analysis, Outcome]:
-        """Run one study, and grow it while the budget allows and one of the claims is undecided."""
+    def run_part(
+        self, part: str, store: Store, grow: int = 0, **options: Any
+    ) -> tuple[Analysis, Outcome]:
+        """Run one study, and grow it up to `grow` times while one of its claims is undecided."""
         budget, workload, path = self.budget, self.workloads[part], store.folder / f"{part}.json"
         options |= {"search": budget.search, "evaluations": budget.evaluations}
         options["stop_early"] = False  # the claims are about more than the objective
         contenders = self._contenders(part, store.folder / f"{part}-weight-decay", options)
         outcome = read_json(path, Outcome, "delete the folder") if path.exists() else None
-        for look in range(outcome.look if outcome else 0, budget.growths + 1):
+        first = outcome.look if outcome else 0
+        for look in range(first, max(first, grow) + 1):
             trials, seeds = (count * _GROWTH**look for count in (budget.trials, budget.seeds))
             counts: dict[str, Any] = {"trials": trials, "seeds": seeds, "out": store.folder / part}
-            if outcome and look == outcome.look and outcome.is_open and look < budget.growths:
+            if outcome and look == outcome.look and outcome.is_open and look < grow:
                 continue  # its study may have begun to grow, and cannot be asked to shrink
             study = compare(workload, contenders, **counts, **options)
             claims = self.experiment.claims
