@@ -1,14 +1,14 @@
 """Times a jitted AdamWT update beside `optax.adamw`'s, on the shapes of the benchmark's models."""
 
 import sys
-from itertools import product
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import optax
-import torch
 
 import headway.optax
+from headway.lab.bench.devices import shapes_of
 from headway.lab.bench.steps import MODELS
 from headway.lab.bench.timing import race
 
@@ -31,14 +31,19 @@ def stepper(optimizer, shapes, in_place):
 
 
 def main(names):
-    print("| Model | Timed | AdamWT, ms | `optax.adamw`, ms | Ratio |\n|---|---|--:|--:|--:|")
-    for name, in_place in product(names, (False, True)):
-        with torch.device("meta"):
-            shapes = [tuple(p.shape) for p in MODELS[name][0]().parameters() if p.requires_grad]
-        steps = [stepper(x(1e-6), shapes, in_place) for x in (headway.optax.adamwt, optax.adamw)]
-        ours, theirs = race(dict(enumerate(steps)), rounds=5, turn=0.2).values()
-        timed = "applied in place" if in_place else "update alone"
-        print(f"| {name} | {timed} | {ours * 1e3:.3g} | {theirs * 1e3:.3g} | {ours / theirs:.2f} |")
+    """The peer always has float32 state."""
+    print("| Model | State | Timed | AdamWT, ms | `optax.adamw`, ms | Ratio |")
+    print("|---|---|---|--:|--:|--:|")
+    cases = ("float32", False), ("float32", True), ("bfloat16", True), ("int8", True)
+    for name in names:
+        shapes = list(map(tuple, shapes_of(MODELS[name][0])))
+        for state, in_place in cases:
+            pair = partial(headway.optax.adamwt, state_dtype=state), optax.adamw
+            steps = [stepper(make(1e-6), shapes, in_place) for make in pair]
+            ours, theirs = race(dict(enumerate(steps)), rounds=5, turn=0.2).values()
+            timed = "applied in place" if in_place else "update alone"
+            figures = f"{ours * 1e3:.3g} | {theirs * 1e3:.3g} | {ours / theirs:.2f}"
+            print(f"| {name} | {state} | {timed} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -127,11 +127,11 @@ def test_a_signature_is_its_counterparts_and_then_its_blocks(name):
 
 
 def test_momentum_does_not_stall_in_16_bits():
-    optimizer, grad = ours.rmspropt(1e-3, momentum=0.99), jnp.ones((), jnp.bfloat16)
+    optimizer, grad = ours.rmspropt(1e-3, momentum=0.99), jnp.ones(1000, jnp.bfloat16)
     _, updates = jax.lax.scan(
         lambda state, _: optimizer.update(grad, state)[::-1], optimizer.init(grad), length=1500
     )
-    assert float(updates[-1]) == pytest.approx(-0.1, rel=2**-7)
+    assert float(updates[-1].astype("float32").mean()) == pytest.approx(-0.1, rel=2**-7)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -238,7 +238,7 @@ def test_dtypes_are_stable_under_scan_even_with_x64(name, dtype):
         state, updates = jax.lax.scan(step, optimizer.init(params), length=2)
         assert {x.dtype for x in updates.values()} == {jnp.dtype(dtype)}
         assert optax.tree.get(state, "count") == 2
-        assert all(x.itemsize >= 4 for x in jax.tree.leaves(state))
+        assert {x.dtype for x in jax.tree.leaves(state) if x.ndim} == {jnp.dtype(dtype)}
 
 
 def test_complex_parts_count_as_two_elements():
@@ -268,7 +268,10 @@ def test_donated_state_is_updated_without_copies():
         (lambda: ours.adamt(float("nan")), "learning_rate must be"),
         (lambda: ours.acutum(0.1, norm="layer"), "norm must be"),
         (lambda: ours.acutum(0.1, 0.9, True), "acutum has only nesterov=False"),
-        (lambda: ours.adamwt(0.1, mu_dtype=jnp.bfloat16), "only mu_dtype=float32"),
+        (lambda: ours.adamwt(0.1, mu_dtype=jnp.float16), "must be float32, bfloat16 or int8"),
+        (lambda: ours.adamwt(0.1, mu_dtype="float32", state_dtype="int8"), "different dtypes"),
+        (lambda: ours.acutum(0.1, state_dtype=jnp.int8), "cannot be int8 for Acutum"),
+        (lambda: ours.adamt(0.1, b2=0.5, state_dtype=jnp.int8), "needs β₂"),
         (lambda: optax.inject_hyperparams(ours.adamt)(0.1, eps_root=1.0).init(0.0), "eps_root"),
     ],
 )

@@ -1,17 +1,19 @@
 """Makes an Optax transformation of any rule."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
+from headway.optax import formats
 from headway.optax.interpreter import step
 from headway.optax.matrices import new_whitening, orthogonalize
 from headway.rules.matrices.recipe import WHITENING
-from headway.rules.trace.program import column, without_restarts
+from headway.rules.trace.program import Program, column, without_restarts
 from headway.rules.trace.rule import Rule
 from headway.rules.trace.settings import Unread
 from headway.rules.trace.symbols import Operand, Value
@@ -24,12 +26,15 @@ class RuleState(NamedTuple):
     slots: dict[str, optax.Params]
 
 
-def scale_by_rule(rule: Rule, **settings: Any) -> optax.GradientTransformation:
+def scale_by_rule(
+    rule: Rule, *, state_dtype: DTypeLike | None = None, **settings: Any
+) -> optax.GradientTransformation:
     """What `rule` takes from the parameters, with `lr` 1 and `weight_decay` 0 unless given.
 
     Chained with `optax.scale_by_learning_rate`, that is the whole optimizer if its step is
     proportional to `lr`. `update` needs `params` only if the step depends on them. Settings can be
-    JAX arrays, as under `optax.inject_hyperparams`, and are then not checked.
+    JAX arrays, as under `optax.inject_hyperparams`, and are then not checked. `state_dtype` is
+    float32, bfloat16 or int8; by default, bfloat16 for 16-bit parameters.
     """
     if not isinstance(rule, Rule):
         raise TypeError(f"scale_by_rule takes a Rule, such as an optimizer's `rule`, got {rule!r}")
@@ -39,17 +44,19 @@ def scale_by_rule(rule: Rule, **settings: Any) -> optax.GradientTransformation:
     whole, numbers = rule.read({"lr": 1.0, "weight_decay": 0.0, "maximize": False} | given)
     recipe = whole.stages.recipe if whole.stages else None
     whitens = bool(recipe and recipe.whiten)
-    whole = without_restarts(whole)  # for which XLA would copy a slot
-    program = replace(whole, outputs=(_descent(whole.outputs[0]), *whole.outputs[1:]))
+    if (asked := formats.state_format(state_dtype)) == "int8":
+        rule.check_8_bit("int8", "bfloat16")
+        if not any(isinstance(x, jax.Array) for x in jax.tree.leaves(settings)):
+            whole.check_8_bit(settings)
+    program = _descending(whole)
     needs_params = "param" in program.columns_read
 
     def init(params: optax.Params) -> RuleState:
-        def zeros(param: jax.Array) -> jax.Array:
-            # Rounded to nearest in 16 bits, a second moment would never decay.
-            return jnp.zeros_like(param, jnp.promote_types(jnp.result_type(param), jnp.float32))
+        def zeros(slot: str, param: jax.Array) -> jax.Array:
+            return jnp.zeros_like(param, formats.slot_dtype(program, slot, param, asked))
 
         with jax.numpy_dtype_promotion("standard"):
-            slots = {name: jax.tree.map(zeros, params) for name in program.slots}
+            slots = {name: jax.tree.map(partial(zeros, name), params) for name in program.slots}
             for path, leaf in jax.tree.leaves_with_path(params) if recipe else ():
                 _check_matrix(jax.tree_util.keystr(path), jnp.shape(leaf), recipe)
             if recipe and whitens:
@@ -75,7 +82,9 @@ def scale_by_rule(rule: Rule, **settings: Any) -> optax.GradientTransformation:
             return direction
 
         with jax.numpy_dtype_promotion("standard"):
-            stepped = iter(step(program, numbers, count, [rows[at] for at in live], direct))
+            stepped = iter(
+                step(program, numbers, count, [rows[at] for at in live], recipe and direct)
+            )
         results = [[None, *row[1:-1]] if row[-1] is None else next(stepped) for row in rows]
         directions, *new = (
             tree.unflatten([row[index] for row in results]) for index in range(len(program.outputs))
@@ -104,6 +113,12 @@ def _unread(setting: Any) -> Any:
             "NaN; pass hyperparam_dtype=jnp.float32 to optax.inject_hyperparams"
         )
     return Unread(setting)
+
+
+@cache
+def _descending(program: Program) -> Program:
+    program = without_restarts(program)  # for which XLA would copy a slot
+    return replace(program, outputs=(_descent(program.outputs[0]), *program.outputs[1:]))
 
 
 def _descent(new: Value) -> Value:

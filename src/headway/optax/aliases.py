@@ -7,13 +7,14 @@ from collections.abc import Callable
 from inspect import signature
 from typing import Any, Literal
 
-import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import DTypeLike
 
 from headway.optax import transforms
 from headway.optax.adapter import scale_by_rule
+from headway.optax.formats import state_format
+from headway.optax.rounding import rounding_stochastically
 from headway.rules.momentum import MOMENTUM
 from headway.rules.trace.settings import NON_NEGATIVE
 
@@ -23,7 +24,6 @@ type Mask = Any  # a tree of booleans like the parameters, or a function that ma
 _ONLY: dict[str, Any] = {
     **dict.fromkeys(["eps_root", "initial_scale"], 0.0),
     **dict.fromkeys(["nesterov", "eps_in_sqrt", "bias_correction"], False),
-    **dict.fromkeys(["mu_dtype", "accumulator_dtype"], jnp.dtype("float32")),
 }
 
 
@@ -45,6 +45,7 @@ def adamt(
     trend_floor: bool = True,
     weight_decay: float | None = None,
     mask: Mask = None,
+    state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The drop-in for `optax.adam`, with the settings of `scale_by_adamt` as keywords.
 
@@ -71,6 +72,7 @@ def adamwt(
     amsgrad: bool = False,
     trend: bool = True,
     trend_floor: bool = True,
+    state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The drop-in for `optax.adamw`, with the settings of `scale_by_adamt` as keywords.
 
@@ -90,6 +92,7 @@ def acutum(
     momentum_decay: float | Literal["1/t"] = 1.0,
     weight_decay: float | None = None,
     mask: Mask = None,
+    state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The drop-in for `optax.sgd`, with the settings of `scale_by_acutum` as keywords.
 
@@ -115,6 +118,7 @@ def rmspropt(
     trend_floor: bool = True,
     weight_decay: float | None = None,
     mask: Mask = None,
+    state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The drop-in for `optax.rmsprop`, with the settings of `scale_by_rmspropt` as keywords.
 
@@ -134,6 +138,7 @@ def adamaxt(
     trend: bool = True,
     weight_decay: float | None = None,
     mask: Mask = None,
+    state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The drop-in for `optax.adamax`, with the settings of `scale_by_adamaxt` as keywords.
 
@@ -154,6 +159,7 @@ def adadeltat(
     trend: bool = True,
     trend_floor: bool = True,
     mask: Mask = None,
+    state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The drop-in for `optax.adadelta`, with the settings of `scale_by_adadeltat` as keywords.
 
@@ -175,12 +181,22 @@ def _optimizer(
         if key in ("learning_rate", "weight_decay") and isinstance(x, int | float):
             NON_NEGATIVE.read(key, x, [])
     settings = {key: given[key] for key in signature(block).parameters}
+    settings["state_dtype"] = dtype = _state_dtype(name, given)
     steps = [optax.scale_by_learning_rate(given["learning_rate"])]
     if late_momentum and (momentum := settings.pop("momentum")) is not None:
-        # After the learning rate, as in Optax, whose own `trace` could keep it in 16 bits.
-        steps.append(scale_by_rule(MOMENTUM, momentum=momentum))
+        # After the learning rate, as in Optax, whose own `trace` would round it to nearest.
+        own = "bfloat16" if dtype == "int8" else dtype
+        steps.append(scale_by_rule(MOMENTUM, momentum=momentum, state_dtype=own))
     steps.insert(0, block(**settings))
     if (decay := given["weight_decay"]) is not None:
         mask = given.get("weight_decay_mask") if given["mask"] is None else given["mask"]
         steps.insert(1 if is_decoupled else 0, optax.add_decayed_weights(decay, mask))
-    return optax.chain(*steps)
+    return rounding_stochastically(optax.chain(*steps))
+
+
+def _state_dtype(name: str, given: dict[str, Any]) -> str | None:
+    """Optax's names for the dtype of one slot stand here for that of them all."""
+    keys = [x for x in ("state_dtype", "mu_dtype", "accumulator_dtype") if given.get(x) is not None]
+    if len(asked := {state_format(given[key]) for key in keys}) > 1:
+        raise ValueError(f"{name} was given different dtypes as {' and '.join(keys)}; give one")
+    return asked.pop() if asked else None

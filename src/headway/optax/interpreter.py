@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from headway.optax import formats
+from headway.rules.trace.formats import in_formats
 from headway.rules.trace.program import Program, schedule
 from headway.rules.trace.symbols import Value
 
@@ -27,6 +29,7 @@ def _sqrt_and_slope(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any
 
 # Python's operators where there is one, so that settings stay in float64 as long as they can.
 _OPS: dict[str, Callable[..., Any]] = {
+    **formats.INTEGER_OPS,
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -52,39 +55,49 @@ def step(
     numbers: Sequence[Any],
     count: jax.Array,
     rows: list[tuple[Any, ...]],
-    direct: Callable[[int, jax.Array], jax.Array],
+    direct: Callable[[int, jax.Array], jax.Array] | None = None,
+    first_format: str = "float32",
 ) -> list[list[jax.Array]]:
     """For each row of a parameter, its slots and its gradient, its direction and its new slots.
 
     `direct` orthogonalizes a value in the row with a given number, if the program asks for that.
+    Slots are rounded to the dtypes that they have, and the first result to `first_format`.
     """
     scalars: dict[Any, dict[Value, Any]] = defaultdict(dict)  # by dtype, for all leaves
     leaves, numbers = [], list(numbers)
-    for row in rows:
-        dtype = jnp.result_type(jnp.float32, *row[1:-1] or row)
-        values = map(_as_real, _placed_alike([jnp.asarray(x, dtype) for x in row]))
-        columns = dict(zip(program.columns, values, strict=False))
-        leaves.append(_Leaf(program, columns, numbers, count, scalars[columns["grad"].dtype]))
+    for index, row in enumerate(rows):
+        dtype, slots = _compute_dtype(row), [jnp.result_type(x).name for x in row[1:-1]]
+        wide = [
+            jnp.asarray(x, jnp.int32 if name == "int8" else dtype)
+            for x, name in zip(row, ["", *slots, ""], strict=True)
+        ]
+        columns = dict(zip(program.columns, map(_as_real, _placed_alike(wide)), strict=False))
+        stored = in_formats(program, (first_format, *slots))
+        leaves.append(_Leaf(stored, index, columns, numbers, count, scalars[columns["grad"].dtype]))
     if program.clips:
         numbers.append(_sqrt(sum(_sum_of_squares(leaf.columns["grad"]) for leaf in leaves)))
 
-    for norm in program.norms:
-        squares = [_sum_of_squares(leaf[norm.args[0]]) for leaf in leaves]
+    for index in range(len(program.norms)):
+        squares = [_sum_of_squares(leaf[leaf.program.measured[index]]) for leaf in leaves]
         total = sum(squares) if program.is_global else None
         for leaf, own in zip(leaves, squares, strict=True):
-            leaf[norm] = _sqrt(own if total is None else total)
+            leaf[leaf.program.norms[index]] = _sqrt(own if total is None else total)
 
     results = []
-    cuts = [value for value in schedule(program.outputs) if value.op == "orthogonalized"]
     for index, (row, leaf) in enumerate(zip(rows, leaves, strict=True)):
-        for cut in cuts:
-            momentum = _in_dtype(leaf[cut.args[0]], jnp.result_type(jnp.float32, *row[1:-1] or row))
-            leaf[cut] = _as_real(direct(index, momentum))
-        outputs = (leaf[value] for value in program.outputs)
+        for cut in schedule(leaf.program.outputs) if direct else ():
+            if direct and cut.op == "orthogonalized":
+                momentum = _in_dtype(leaf[cut.args[0]], _compute_dtype(row))
+                leaf[cut] = _as_real(direct(index, momentum))
+        outputs = (leaf[value] for value in leaf.program.outputs)
         dtypes = jnp.result_type(row[0], row[-1]), *map(jnp.result_type, row[1:-1])
         results.append(list(map(_in_dtype, outputs, dtypes)))
         leaf.clear()  # outside `jit`, its temporaries are real
     return results
+
+
+def _compute_dtype(row: Sequence[Any]) -> Any:
+    return jnp.result_type(jnp.float32, *row[1:-1] or row)
 
 
 class _Leaf(dict[Value, Any]):
@@ -93,12 +106,14 @@ class _Leaf(dict[Value, Any]):
     def __init__(
         self,
         program: Program,
+        index: int,
         columns: Mapping[str, jax.Array],
         numbers: Sequence[Any],
         count: jax.Array,
         shared: dict[Value, Any],
     ) -> None:
         self.columns, self._numbers, self._count, self._shared = columns, numbers, count, shared
+        self.program, self._index = program, index
         self._blends = {x.args[:2]: x for x in program.outputs if x.op == "lerp"}
         self._squares = dict(filter(None, map(_smoothed_square, program.outputs)))
 
@@ -106,7 +121,7 @@ class _Leaf(dict[Value, Any]):
         if value in self._shared:
             return self._shared[value]
         result = self._compute(value)
-        if not isinstance(result, float):
+        if not (isinstance(result, float) or value.integer):
             result = result.astype(self.columns["grad"].dtype)
         is_own = value.elementwise or any(arg in self for arg in value.args)
         (self if is_own else self._shared)[value] = result
@@ -118,6 +133,12 @@ class _Leaf(dict[Value, Any]):
                 return self.columns[value.name]
             case "constant":
                 return value.constant
+            case "element":
+                return formats.element_numbers(self.columns["grad"].shape, self._index)
+            case "tick":
+                return self._count
+            case "as_float" if (whole := formats.truncated(value)) is not None:
+                return formats.with_slope_of(_OPS["as_float"](self[value.args[0]]), self[whole])
             case "number":
                 return self._numbers[value.index]
             case "step":

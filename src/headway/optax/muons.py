@@ -7,9 +7,11 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from headway.optax.adapter import scale_by_rule
 from headway.optax.aliases import Mask
+from headway.optax.rounding import rounding_stochastically
 from headway.rules.matrices.polynomials import JORDANS, Quintic
 from headway.rules.muon import MUON, MUONT
 from headway.rules.trace.rule import Rule
@@ -50,6 +52,7 @@ def muon(
     adam_b2: float = 0.999,
     adam_eps: float = 1e-8,
     precision: Precision = None,
+    state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`headway.Muon`, with the names that `optax.contrib.muon` has for its settings.
 
@@ -89,6 +92,7 @@ def muont(
     ns_coeffs: Quintic | None = None,
     adjust_lr_fn: str | None = "match_rms_adamw",
     precision: Precision = None,
+    state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`headway.MuonT`, with `adamwt`'s names for its settings, and `orthogonalize` as in `muon`."""
     settings = {
@@ -110,7 +114,7 @@ def _optimizer(
     for key in "learning_rate", "adam_learning_rate", "weight_decay":
         if isinstance(given[key], int | float):
             NON_NEGATIVE.read(key, given[key], [])
-    shared = {key: given[key] for key in ("ns_steps", "adjust_lr_fn", "precision")}
+    shared = {key: given[key] for key in ("ns_steps", "adjust_lr_fn", "precision", "state_dtype")}
 
     def scale_by(layout: Matrices | None) -> optax.GradientTransformation:
         own = asdict(layout or Matrices()) | {"orthogonalize": bool(layout), "decay_vectors": True}
@@ -136,7 +140,8 @@ def _optimizer(
         return build(updates).update(updates, state, params, **extra)
 
     scale_by(Matrices())  # which refuses a bad setting now
-    return optax.GradientTransformationExtraArgs(lambda x: build(x).init(x), update)
+    whole = optax.GradientTransformationExtraArgs(lambda x: build(x).init(x), update)
+    return rounding_stochastically(whole)
 
 
 def _layouts(orthogonalize: Callable[[Any], Any] | Any, tree: Any) -> list[Matrices | None]:

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from jax.typing import DTypeLike
 from optax import GradientTransformation
 
 from headway.optax.adapter import scale_by_rule
@@ -22,11 +23,18 @@ def scale_by_adamt(
     amsgrad: bool = False,
     trend: bool = True,
     trend_floor: bool = True,
+    state_dtype: DTypeLike | None = None,
 ) -> GradientTransformation:
     """m̂ / (√|v̂| + eps), where both moments follow Holt's damped trend: see `headway.AdamT`."""
     rates = {"betas": (b1, b2), "gammas": (gamma1, gamma2), "phis": (phi1, phi2)}
     return scale_by_rule(
-        ADAMT, **rates, eps=eps, amsgrad=amsgrad, trend=trend, trend_floor=trend_floor
+        ADAMT,
+        **rates,
+        eps=eps,
+        amsgrad=amsgrad,
+        trend=trend,
+        trend_floor=trend_floor,
+        state_dtype=state_dtype,
     )
 
 
@@ -36,6 +44,7 @@ def scale_by_acutum(
     *,
     norm: Literal["tensor", "global"] = "tensor",
     momentum_decay: float | Literal["1/t"] = 1.0,
+    state_dtype: DTypeLike | None = None,
 ) -> GradientTransformation:
     """The gradient plus a momentum that is rescaled to its length: see `headway.Acutum`."""
     momentum = 0.0 if momentum is None else momentum  # as in `optax.sgd`
@@ -52,11 +61,19 @@ def scale_by_rmspropt(
     phi: float = 0.5,
     trend: bool = True,
     trend_floor: bool = True,
+    state_dtype: DTypeLike | None = None,
 ) -> GradientTransformation:
     """`headway.RMSpropT`'s direction. `eps` is added outside the square root."""
     own = {"alpha": decay, "momentum": 0.0 if momentum is None else momentum, "centered": centered}
     return scale_by_rule(
-        RMSPROPT, **own, eps=eps, gamma=gamma, phi=phi, trend=trend, trend_floor=trend_floor
+        RMSPROPT,
+        **own,
+        eps=eps,
+        gamma=gamma,
+        phi=phi,
+        trend=trend,
+        trend_floor=trend_floor,
+        state_dtype=state_dtype,
     )
 
 
@@ -68,9 +85,12 @@ def scale_by_adamaxt(
     gamma: float = 0.9,
     phi: float = 0.5,
     trend: bool = True,
+    state_dtype: DTypeLike | None = None,
 ) -> GradientTransformation:
     """`headway.AdamaxT`'s direction."""
-    return scale_by_rule(ADAMAXT, betas=(b1, b2), eps=eps, gamma=gamma, phi=phi, trend=trend)
+    return scale_by_rule(
+        ADAMAXT, betas=(b1, b2), eps=eps, gamma=gamma, phi=phi, trend=trend, state_dtype=state_dtype
+    )
 
 
 def scale_by_adadeltat(
@@ -81,6 +101,7 @@ def scale_by_adadeltat(
     phi: float = 0.5,
     trend: bool = True,
     trend_floor: bool = True,
+    state_dtype: DTypeLike | None = None,
 ) -> GradientTransformation:
     """`headway.AdadeltaT`'s direction."""
     return scale_by_rule(ADADELTAT, **locals())

@@ -249,13 +249,11 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def _config(self) -> Config:
         """Checked each time, since the options are attributes that anyone can set."""
-        _ENGINE.read("engine", self.engine, [])
-        _STATE_DTYPE.read("state_dtype", self.state_dtype, [])
-        if self.state_dtype == torch.int8 and not self.rule.ratios:
-            raise ValueError(
-                f"state_dtype cannot be torch.int8 for {self.rule.name}, whose state has no "
-                "scale to be measured against; use torch.bfloat16"
-            )
+        if not (self.engine == "auto" and self.state_dtype is None):
+            _ENGINE.read("engine", self.engine, [])
+            _STATE_DTYPE.read("state_dtype", self.state_dtype, [])
+        if self.state_dtype is torch.int8:
+            self.rule.check_8_bit("torch.int8", "torch.bfloat16")
         projection = self.projection
         if not (projection is None or isinstance(projection, Box | Ball) or callable(projection)):
             raise ValueError(f"projection must be a Box, a Ball or a function, got {projection!r}")

@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from headway.rules.trace.formats import in_formats
+from headway.rules.trace.formats import in_formats, slot_formats
 from headway.rules.trace.program import Program
 
 STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
@@ -26,13 +26,9 @@ def slot_dtypes(
 ) -> tuple[torch.dtype, ...]:
     """Float64 and complex parameters keep state in their own dtype, whatever is `asked`."""
     if compute_dtype(param) != torch.float32:
-        asked = compute_dtype(param)
-    elif asked is None:
-        asked = torch.float32 if param == torch.float32 else torch.bfloat16
-    return tuple(
-        torch.bfloat16 if asked == torch.int8 and name not in program.ratios else asked
-        for name in program.slots
-    )
+        return (compute_dtype(param),) * len(program.slots)
+    names = slot_formats(program, format_names((param,))[0], asked and format_names((asked,))[0])
+    return tuple(getattr(torch, name) for name in names)
 
 
 @cache

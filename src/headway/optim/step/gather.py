@@ -18,9 +18,13 @@ from headway.optim.step.groups import Group, State, is_vector
 from headway.rules.matrices.recipe import WHITENING, Recipe
 from headway.rules.muon import FOR_ADAM
 from headway.rules.trace.program import Program
+from headway.rules.trace.rule import Rule
 from headway.rules.trace.settings import NON_NEGATIVE
 
 SEEDS_PER_GROUP = 1 << 20  # so that one group's rounding noise does not depend on another's length
+
+_KNOWN: dict[tuple[Rule, Any], tuple[Program, list[Any]]] = {}
+_UNCHANGING = {float, int, bool, str, type(None)}
 
 
 class Gathered(NamedTuple):
@@ -76,14 +80,14 @@ def gather(
         rows.params.extend(params)
         rows.seeds.extend(range(seed, seed + len(params)))
     gathered = Gathered([], {})
-    for rows in alike.values():
-        _add(gathered, config, state, rows)
+    for key, rows in alike.items():
+        _add(gathered, config, state, rows, key)
     return gathered
 
 
-def _add(gathered: Gathered, config: Config, state: State, rows: _Rows) -> None:
+def _add(gathered: Gathered, config: Config, state: State, rows: _Rows, key: Any = None) -> None:
     group, params, seeds, rates = rows
-    program, numbers = config.rule.read(group)
+    program, numbers = _read(config.rule, group, key)
     if config.state_dtype is torch.int8:
         program.check_8_bit(group)
     grads = [grad for param in params if (grad := param.grad) is not None]
@@ -116,6 +120,21 @@ def _add(gathered: Gathered, config: Config, state: State, rows: _Rows) -> None:
             factors = [_whitening(gathered, recipe, *x) for x in zip(params, states, strict=True)]
             batch = batch._replace(whitening=factors)
         gathered.batches.append(batch.to_shards())
+
+
+def _read(rule: Rule, group: Group, key: Any) -> tuple[Program, list[Any]]:
+    """From step to step, usually only `lr` changes. `gather` has checked it, if `key` omits it."""
+    if type(key) is not tuple or key[0] is not None:
+        return rule.read(group)
+    if known := _KNOWN.get((rule, key)):
+        return known[0], [group["lr"], *known[1]]
+    program, numbers = rule.read(group)
+    parts = (part for x in key for part in (x if type(x) is tuple else (x,)))
+    if _UNCHANGING.issuperset(map(type, parts)):
+        if len(_KNOWN) > 100:  # as when a schedule changes the momentum too
+            _KNOWN.clear()
+        _KNOWN[rule, key] = program, numbers[1:]
+    return program, numbers
 
 
 def _exception(

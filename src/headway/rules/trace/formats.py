@@ -19,6 +19,15 @@ _CODE_SHIFT = 20  # an 8-bit code keeps three bits of mantissa
 _ODD = (0x2C1B3C6D, 0x297A2D39, 0x5F356495, 0x7FEB352D, 0x6A09E667)
 
 
+def slot_formats(program: Program, param: str, asked: str | None) -> tuple[str, ...]:
+    """For a parameter that is updated in float32. A slot with no 8-bit form gets 16 bits."""
+    asked = asked or ("float32" if param == "float32" else "bfloat16")
+    return tuple(
+        "bfloat16" if asked == "int8" and name not in program.ratios else asked
+        for name in program.slots
+    )
+
+
 @cache
 def in_formats(program: Program, formats: tuple[str, ...]) -> Program:
     """The program for a parameter and slots that are stored in `formats`."""

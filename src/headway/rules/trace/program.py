@@ -90,7 +90,7 @@ class Program:
     def check_8_bit(self, settings: Mapping[str, Any]) -> None:
         for ratio in self.ratios.values():
             if reason := ratio.objection and ratio.objection(settings):
-                raise ValueError(f"8-bit state {reason}; use state_dtype=torch.bfloat16")
+                raise ValueError(f"8-bit state {reason}; use bfloat16 as the state_dtype")
 
     @cached_property
     def is_global(self) -> bool:

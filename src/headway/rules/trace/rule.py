@@ -51,6 +51,13 @@ class Rule:
             self._programs[forms] = self._trace(forms)
         return self._programs[forms], numbers
 
+    def check_8_bit(self, name: str, remedy: str) -> None:
+        if not self.ratios:
+            raise ValueError(
+                f"state_dtype cannot be {name} for {self.name}, whose state has no scale to be "
+                f"measured against; use {remedy}"
+            )
+
     def _trace(self, forms: tuple[Hashable, ...]) -> Program:
         symbols = (Value("number", index=index) for index in count())
         arguments = {
