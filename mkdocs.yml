@@ -4,6 +4,7 @@ nav:
   - index.md
   - choosing.md
   - optimizers.md
+  - muon.md
   - precision.md
   - distributed.md
   - frameworks.md
