@@ -24,7 +24,8 @@ from hypothesis import strategies as st
 import headway
 from headway.engines.matrices import job as matrices
 from headway.engines.matrices import newton_schulz, products
-from headway.rules.matrices.polynomials import JORDANS, fitted
+from headway.rules.matrices.polynomials import fitted
+from headway.rules.matrices.quintic import JORDANS
 
 SHAPES = [(6, 9), (9, 6), (4, 3, 2, 2), (6, 9), (5,), (1, 4, 3), (7, 1), ()]
 MUONT = partial(headway.MuonT, orthogonalize=True)
@@ -187,11 +188,13 @@ def test_whitening_finds_the_inverse_fourth_root_of_the_covariance():
     optimizer = MUONT(params := zeros([(4, 256)]), betas=(0.0, 0.9), trend=False)
     rotation = torch.linalg.qr(noise([(4, 4)], 0, torch.float64)[0])[0]
     mixing = rotation * torch.tensor([1, 2, 3, 5])
+    products = []
     for seed in range(1, 1000):
         params[0].grad = mixing @ noise([(4, 256)], seed, torch.float64)[0]
         optimizer.step()
-    factor = optimizer.state[params[0]]["whitening"][:16].view(4, 4) + torch.eye(4)
-    assert torch.linalg.cond(factor @ factor.T @ mixing) < 1.1
+        factor = optimizer.state[params[0]]["whitening"][:16].view(4, 4) + torch.eye(4)
+        products.append(factor @ factor.T)
+    assert torch.linalg.cond(sum(products[200:]) @ mixing) < 1.03  # each one is noisy
 
 
 def test_directions_that_never_get_a_gradient_do_not_take_the_step_over():

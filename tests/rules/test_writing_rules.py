@@ -10,7 +10,10 @@ from own_rules import PAIRS, expected, lion, optimizer_of, start
 
 import headway
 from headway.rules import Number, Rule, l2_norm, minimum, sign, where
+from headway.rules.matrices.recipe import Recipe
 from headway.rules.trace.symbols import orthogonalized
+
+RECIPE = Recipe(5, None, None, None, False, 1, False)
 
 
 @pytest.mark.parametrize(("update", "by_hand"), PAIRS)
@@ -78,8 +81,8 @@ def test_a_sign_keeps_zero_and_nan(engine):
         (lambda p, g, state, t, decay: p - g.sign(), "symbols, not tensors"),
         (lambda p, g, state, t, decay: p - g / math.sqrt(t), "symbols, not tensors"),
         (lambda p, g, state, t, decay: p / l2_norm(g, "Global"), "'tensor' or 'global'"),
-        (lambda p, g, state, t, decay: p - orthogonalized(g + p), "parameter only after"),
-        (lambda p, g, state, t, decay: p - orthogonalized(g) - g, "all else only before"),
+        (lambda p, g, state, t, decay: p - orthogonalized(g + p, RECIPE), "parameter only after"),
+        (lambda p, g, state, t, decay: p - orthogonalized(g, RECIPE) - g, "all else only before"),
     ],
 )
 def test_slips_are_named_before_anything_changes(body, message):

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from headway.optax.adapter import scale_by_rule
 from headway.optax.aliases import Mask
 from headway.optax.rounding import rounding_stochastically
-from headway.rules.matrices.polynomials import JORDANS, Quintic
+from headway.rules.matrices.quintic import JORDANS, Quintic
 from headway.rules.muon import MUON, MUONT
 from headway.rules.trace.rule import Rule
 from headway.rules.trace.settings import NON_NEGATIVE

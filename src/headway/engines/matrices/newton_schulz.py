@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headway.rules.matrices.polynomials import Quintic
+from headway.rules.matrices.quintic import Quintic
 from headway.rules.matrices.recipe import Recipe
 
 _LEAST_NORM = 1e-30  # which only a matrix of zeros is below

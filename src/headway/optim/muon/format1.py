@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from headway.optim.muon.keys import FOREIGN
 from headway.optim.step.groups import Group, names_in
-from headway.rules.matrices.polynomials import JORDANS
+from headway.rules.matrices.quintic import JORDANS
 from headway.rules.muon import MUONT
 
 _RULE = {

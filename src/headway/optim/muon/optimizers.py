@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from headway.optim.muon.base import MuonBase, MuonOptions
 from headway.optim.step.groups import is_vector
-from headway.rules.matrices.polynomials import JORDANS
+from headway.rules.matrices.quintic import JORDANS
 from headway.rules.muon import MUON, MUONT
 
 type Scaling = Literal["original", "match_rms_adamw", "spectral_unclamped"] | None

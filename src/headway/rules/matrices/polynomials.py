@@ -1,13 +1,10 @@
-"""The odd quintics a σ + b σ³ + c σ⁵ that, one after another, take singular values towards one."""
+"""Fits quintics that, one after another, take singular values towards one."""
 
 from functools import cache
 
 import numpy as np
 
-type Quintic = tuple[float, float, float]
-
-JORDANS = 3.4445, -4.7750, 2.0315
-"""Keller Jordan's, which is repeated. It trades convergence for a steep slope at zero."""
+from headway.rules.matrices.quintic import Quintic
 
 _HEADROOM = 1.02  # for rounding, which must not push a value to where the next quintic diverges
 _CUSHION = 0.03  # fitted to a wider range, a quintic would send some large values to near zero

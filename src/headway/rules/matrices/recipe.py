@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from headway.rules.matrices.polynomials import Quintic, fitted
+from headway.rules.matrices.quintic import Quintic
 
 type Shape = tuple[int, ...]
 
@@ -63,6 +63,8 @@ class Recipe:
         """Whitened singular values lie closer together, so they need fewer fitted ones."""
         if self.ns_coefficients:
             return (self.ns_coefficients,) * (self.ns_steps or 5)
+        from headway.rules.matrices.polynomials import fitted  # which needs NumPy
+
         return fitted(self.ns_steps or (3 if self.whiten else 5))
 
     def stack_of(self, shape: Shape) -> Shape:

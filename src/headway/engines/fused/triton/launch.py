@@ -24,6 +24,7 @@ OPTIONS = {
     "enable_fp_fusion": False,  # so that an element's bits do not depend on its path
     "sanitize_overflow": False,  # the rounding noise's hash is meant to wrap around
 }
+_REGISTERS = {"maxnreg": 64}  # which leaves room for half of the threads that an SM can hold
 
 
 class Kernels:
@@ -44,8 +45,11 @@ class Kernels:
         if not IS_INTERPRETED:
             kinds = torch.int64, 0, torch.float64, torch.float64, self.real
             with _on(form.device):
+                is_nvidias = triton.runtime.driver.active.get_current_target().backend == "cuda"
                 for name in names:
-                    self.by_name[name] = scope[name].warmup(*kinds, grid=(1,), **OPTIONS)
+                    is_capped = is_nvidias and name == "update" and self.real != torch.float64
+                    limit = _REGISTERS if is_capped else {}
+                    self.by_name[name] = scope[name].warmup(*kinds, grid=(1,), **OPTIONS, **limit)
                     self.by_name[name][1, 1, 1]  # which loads it
 
 

@@ -9,7 +9,7 @@ from headway.engines.fused.triton.operations import FORMATS, constant, expressio
 from headway.rules.trace.program import Program, scalar_inputs, schedule
 from headway.rules.trace.symbols import Value
 
-VECTOR = 16  # bytes in the widest load
+_PER_THREAD = 4  # elements, or two of float64; more would not fit in the registers
 
 _MODULE = """
 import triton
@@ -57,14 +57,13 @@ class Source:
     def __init__(self, program: Program, formats: tuple[str, ...]) -> None:
         self._program, self._real = program, formats[0]
         self._formats = dict(zip(program.columns, formats[1:], strict=False))
-        self._widest = max(getattr(torch, name).itemsize for name in formats[1:])
+        self._per_thread = _PER_THREAD // 2 if self._real == "float64" else _PER_THREAD
         everything = schedule([*program.outputs, *program.measured])
         self._names = {value: f"v{index}" for index, value in enumerate(everything)}
         self.width = ADDRESSES + len(self._formats)
         self.scalars = [x for x in scalar_inputs(program.outputs) if x.op != "constant"]
 
     def text(self, block: int, threads: int) -> str:
-        """In a whole piece, each of the `threads` has one vector of the widest column."""
         return _MODULE.format(
             store_scalars="\n    ".join(self._store_scalars()),
             sum_squares="\n    ".join(self._sum_squares()),
@@ -72,7 +71,7 @@ class Source:
             width=self.width,
             norms=len(self._program.norms),
             block=block,
-            piece=min(block, threads * VECTOR // self._widest),
+            piece=min(block, threads * self._per_thread),
             masked_piece=threads,
         )
 
@@ -137,10 +136,9 @@ class Source:
     def _pointer(self, index: int, column: str) -> str:
         name = self._formats[column]
         base = f"tl.load(cells + ADDRESSES + {index}).to(tl.pointer_type({FORMATS[name][0]}))"
-        # Promise only what lets the widest column move 16 bytes a thread. With more, the narrowest
-        # would decide, and neighbouring threads would touch memory that is far apart.
-        size = getattr(torch, name).itemsize
-        alignment = f"{min(16, VECTOR * size // self._widest)} if inside is None else 1"
+        # Promise no more than a thread's own vector, or else the narrowest column would decide the
+        # layout, and neighbouring threads would touch memory that is far apart.
+        alignment = f"{self._per_thread * getattr(torch, name).itemsize} if inside is None else 1"
         return f"p{index} = tl.multiple_of({base} + start, {alignment}) + at"
 
     def _element(self, value: Value) -> str:
