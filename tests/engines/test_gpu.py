@@ -171,3 +171,26 @@ def test_more_than_two_billion_elements(engine):
     del param, optimizer
     torch.cuda.empty_cache()
     assert ends == pytest.approx([-1.5, 0, 0, -1.5])
+
+
+@pytest.mark.parametrize(("is_offloaded", "expected"), [(False, "triton"), (True, "numba")])
+def test_fsdp2_on_one_gpu_with_and_without_offload(tmp_path, is_offloaded, expected):
+    script = """
+        import copy, os, sys, torch, headway
+        from torch.distributed import fsdp
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group("nccl", f"file://{sys.argv[1]}", rank=0, world_size=1)
+        plain = torch.nn.Linear(50, 30, device="cuda")
+        policy = fsdp.CPUOffloadPolicy() if sys.argv[2] == "True" else fsdp.OffloadPolicy()
+        sharded = fsdp.fully_shard(copy.deepcopy(plain), offload_policy=policy)
+        for model in plain, sharded:
+            optimizer = headway.AdamWT(model.parameters(), max_grad_norm=0.1)
+            for _ in range(3):
+                model(torch.ones(2, 50, device="cuda")).square().sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.testing.assert_close(sharded.weight.to_local().cuda(), plain.weight)
+        print(optimizer.engines()[0].engine)
+        torch.distributed.destroy_process_group()
+    """
+    assert run_python(script, tmp_path / "meeting", is_offloaded).split()[-1] == expected

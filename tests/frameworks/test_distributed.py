@@ -12,7 +12,7 @@ from helpers import OPTIMIZERS, assert_same, noise, through_a_file, train
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -101,6 +101,12 @@ def _every_layout():
             has_norms = "acutum" in label or label not in PLAIN
             sent = collectives(optimizer.step)
             assert sent == stages * has_norms * (layout != "DDP"), (label, layout, sent)
+
+    model = fully_shard(network(), mesh=line, offload_policy=CPUOffloadPolicy(pin_memory=False))
+    fit(model, optimizer := EVERY_STAGE(model.parameters()), share=my_share())
+    expected = fit(alone := network(), EVERY_STAGE(alone.parameters()))
+    assert_equal_to_rounding(model.parameters(), expected.parameters(), "offload")
+    assert {use.engine for use in optimizer.engines()} == {"numba"}
 
 
 def test_every_layout_equals_one_process_with_one_collective_a_stage():

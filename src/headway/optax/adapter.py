@@ -83,7 +83,7 @@ def scale_by_rule(
 
         with jax.numpy_dtype_promotion("standard"):
             stepped = iter(
-                step(program, numbers, count, [rows[at] for at in live], recipe and direct)
+                step(program, numbers, count, [rows[at] for at in live], direct if recipe else None)
             )
         results = [[None, *row[1:-1]] if row[-1] is None else next(stepped) for row in rows]
         directions, *new = (

@@ -117,7 +117,10 @@ def _optimizer(
     shared = {key: given[key] for key in ("ns_steps", "adjust_lr_fn", "precision", "state_dtype")}
 
     def scale_by(layout: Matrices | None) -> optax.GradientTransformation:
-        own = asdict(layout or Matrices()) | {"orthogonalize": bool(layout), "decay_vectors": True}
+        own: dict[str, Any] = asdict(layout or Matrices()) | {
+            "orthogonalize": bool(layout),
+            "decay_vectors": True,
+        }
         return scale_by_rule(rule, **settings, **shared, **own)
 
     def build(tree: Any) -> Any:

@@ -60,13 +60,13 @@ class RuleOptimizer(torch.optim.Optimizer):
         maximize: Ascend the objective instead of descending it.
         projection: A `Box`, a `Ball`, or a function that takes the list of trainable parameters
             and changes them in place or returns their new values. Applied after each step.
-        engine: "numba" (fused, CPU), "triton" (fused, GPU), "torch" (portable), or "auto" for
-            Numba wherever it can run and the portable engine elsewhere. A named one runs or raises.
+        engine: "numba" (fused, CPU), "triton" (fused, GPU), "torch" (portable), or "auto" for a
+            fused one wherever it can run. A named one runs or raises.
         state_dtype: torch.float32, torch.bfloat16 or torch.int8. By default, bfloat16 for 16-bit
             parameters. Float64 and complex parameters always keep state in their own dtype.
         max_grad_norm: Scale the gradients as `clip_grad_norm_` would, without writing to them.
             `grad_norm` then holds the last step's norm from before clipping.
-        capturable: With engine="triton", count steps on the GPU, so that a CUDA graph can hold one.
+        capturable: On the Triton engine, count steps on the GPU, so that a CUDA graph can hold one.
         foreach, fused: Torch's, accepted so that a swapped line still runs. They have no effect.
         differentiable: Must be False: autograd cannot see into a step.
     """

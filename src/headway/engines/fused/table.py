@@ -142,7 +142,7 @@ class Table(ABC):
 
     def _form(self, row: int) -> Form:
         cells = self.cells[row].tolist()
-        device = torch.device(self.device_type, None if cells[DEVICE] < 0 else cells[DEVICE])
+        device = torch.device(self.device_type, *[cells[DEVICE]] * (cells[DEVICE] >= 0))
         return Form(self.variants[cells[BATCH]], cells[KIND], device)
 
     @abstractmethod

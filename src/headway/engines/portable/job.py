@@ -37,10 +37,10 @@ def portable_jobs(batch: Batch) -> list["PortableJob"]:
         return [PortableJob(batch, 0)]
     alike = defaultdict(list)
     for row, count in enumerate(batch.steps):
-        alike[int(count.item()) + 1, *batch.rates[row : row + 1]].append(row)
+        alike[int(count.item()) + 1, tuple(batch.rates[row : row + 1])].append(row)
     return [
         PortableJob(batch.select(rows)._replace(numbers=[*lr, *batch.numbers[len(lr) :]]), t)
-        for (t, *lr), rows in alike.items()
+        for (t, lr), rows in alike.items()
     ]
 
 

@@ -27,7 +27,8 @@ def slot_dtypes(
     """Float64 and complex parameters keep state in their own dtype, whatever is `asked`."""
     if compute_dtype(param) != torch.float32:
         return (compute_dtype(param),) * len(program.slots)
-    names = slot_formats(program, format_names((param,))[0], asked and format_names((asked,))[0])
+    own, wanted = format_names((param, asked or param))
+    names = slot_formats(program, own, wanted if asked else None)
     return tuple(getattr(torch, name) for name in names)
 
 

@@ -1,7 +1,7 @@
 """`headway check`: do the engines work on this machine, and how fast? It needs no extra."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from time import perf_counter
@@ -20,7 +20,10 @@ _FORMS: dict[str, tuple[devices.Factory, torch.dtype]] = {
     "AdamWT, bfloat16 parameters": (AdamWT, torch.bfloat16),
     "Acutum, float16 parameters": (Acutum, torch.float16),
 }
-_MODELS = {"densenet": models.densenet, "resnet50": models.resnet}
+_MODELS: dict[str, Callable[[], torch.nn.Module]] = {
+    "densenet": models.densenet,
+    "resnet50": models.resnet,
+}
 
 
 def check(device: str | None = None) -> int:

@@ -47,7 +47,8 @@ def time_on(
 def copy_bandwidth(device: torch.device, elements: int) -> float:
     """Bytes a second, read and written."""
     source, target = torch.ones(2, elements, device=device)
-    return 2 * source.nbytes / time_on(device, [partial(target.copy_, source)])[0]
+    (seconds,) = time_on(device, [partial(target.copy_, source)])
+    return float(2 * source.nbytes / seconds)
 
 
 def table(

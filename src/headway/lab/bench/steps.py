@@ -1,8 +1,10 @@
 """Times whole `step()` calls beside torch's optimizers, in one run."""
 
+import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -99,7 +101,9 @@ class Timing:
     bandwidth: float  # the machine's, measured at the same time
 
 
-def time_model(name: str, rounds: int) -> Iterator[Timing]:
+def time_model(
+    name: str, rounds: int, families: Sequence[dict[str, Factory]] = FAMILIES
+) -> Iterator[Timing]:
     """Time the steps on their own, and then inside a training loop."""
     torch.manual_seed(0)
     build, make_batch = MODELS[name]
@@ -113,7 +117,7 @@ def time_model(name: str, rounds: int) -> Iterator[Timing]:
     backward()
     for in_loop in (False, True):
         times: dict[str, float] = {}
-        for family in FAMILIES:
+        for family in families:
             steps = {label: make(params, lr=1e-6).step for label, make in family.items()}
             times |= race(steps, rounds, backward if in_loop else tuple)
         yield Timing(
@@ -134,17 +138,21 @@ def memory_bandwidth() -> float:
 
 
 _FIRST_STEP = """
-import sys, time, torch, headway
+import sys, time, torch
 param = torch.zeros(1000, requires_grad=True)
 param.grad = torch.ones(1000)
-optimizer = getattr(headway, sys.argv[1])([param])
+torch.optim.SGD([param])  # any optimizer imports much of torch
 start = time.perf_counter()
-optimizer.step()
+import headway
+getattr(headway, sys.argv[1])([param]).step()
 print(time.perf_counter() - start)
 """
 
 
-def first_steps(names: Iterable[str] = ("AdamWT", "Acutum")) -> dict[str, float]:
-    """Seconds for the first step in a new process, which imports Numba and compiles."""
-    command = [sys.executable, "-c", _FIRST_STEP]
-    return {name: float(subprocess.check_output([*command, name])) for name in names}
+def first_steps(name: str = "AdamWT") -> tuple[float, float]:
+    """Seconds to import headway and take a step: with no kernel kept, and in the next process."""
+    command = [sys.executable, "-c", _FIRST_STEP, name]
+    with tempfile.TemporaryDirectory() as folder:
+        empty = os.environ | {"XDG_CACHE_HOME": folder}
+        cold, warm = (float(subprocess.check_output(command, env=empty)) for _ in range(2))
+    return cold, warm

@@ -116,10 +116,8 @@ def bench(models: str = ",".join(benchmark.MODELS), rounds: int = 5) -> None:
     console.print(
         f"{machine['device']}, {torch.get_num_threads()} threads, torch {machine['torch']}, float32"
     )
-    firsts = ", ".join(
-        f"{name} {seconds:.2f} s" for name, seconds in benchmark.first_steps().items()
-    )
-    console.print(f"First step in a new process, compiling included: {firsts}")
+    cold, warm = benchmark.first_steps()
+    console.print(f"First step in a new process: {warm:.2f} s, or {cold:.2f} s if it must compile")
 
     timings: list[benchmark.Timing] = []
     for name in names:

@@ -60,8 +60,8 @@ def crop_and_flip(images: Tensor) -> Tensor:
     crops = both.unfold(2, height, 1).unfold(3, width * images.size(1), images.size(1))
     down, across = torch.randint(2 * _MARGIN + 1, (2, count), device=images.device)
     is_mirrored = torch.randint(2, (count,), device=images.device)
-    chosen = crops[is_mirrored, torch.arange(count, device=images.device), down, across]
-    return chosen.unflatten(2, (width, -1)).permute(0, 3, 1, 2)
+    chosen: Tensor = crops[is_mirrored, torch.arange(count, device=images.device), down, across]
+    return chosen.reshape(count, height, width, -1).permute(0, 3, 1, 2)
 
 
 def _to_signed_unit(pixels: Tensor) -> Tensor:
@@ -100,19 +100,19 @@ def image_workload(
     )
     validation, train = chosen.tensor_split([len(chosen) // 10])
 
-    def batches(pixels: Tensor, targets: Tensor, size: int, **options: bool) -> Batches:
+    def batches(pixels: Tensor, targets: Tensor, size: int, trains: bool = False) -> Batches:
         """Colour images go to [-1, 1], as in the AdamT paper, and grey ones to [0, 1]."""
         if grey:
-            return Batches(pixels.float().mean(dim=1) / 255, targets, size, **options)
+            return Batches(pixels.float().mean(dim=1) / 255, targets, size, trains)
         scale = _to_signed_unit if kind.shape[0] == 3 else _to_unit
-        return Batches(pixels, targets, size, **options, scale=scale)
+        return Batches(pixels, targets, size, trains, trains and augment, scale)
 
     note = ""
     if source.generated:
         note = "(generated data)"
     elif (len(chosen), len(test)) != (kind.sizes["train"], kind.sizes["test"]):
         note = f"(reduced to {len(chosen):,} + {len(test):,} images)"
-    training = batches(images[train], labels[train], batch, shuffle=True, augment=augment)
+    training = batches(images[train], labels[train], batch, trains=True)
     return Workload(
         name=note,
         model=lambda: model().to(memory_format=torch.channels_last),

@@ -8,9 +8,13 @@ from torch import Tensor, nn
 from headway.lab.zoo.models import DenseLayer, classifier, conv_norm
 
 
-class _Residual(nn.Sequential):
+class _Residual(nn.Module):
+    def __init__(self, branch: nn.Module) -> None:
+        super().__init__()
+        self.branch = branch
+
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = x + super().forward(x)
+        output: Tensor = x + self.branch(x)
         return output
 
 

@@ -62,7 +62,8 @@ def migrated(saved: Sequence[Group], groups: Sequence[Group]) -> list[Group]:
     named = sorted((max(at, ~at), at < 0, name) for pair in pairs for at, name in pair)
     by_group = [[name for _, is_second, name in named if is_second == x] for x in (False, True)]
     # They are from `muon_groups`, or else from `model.parameters()`.
-    for names in [x for x in by_group if x], [[name for _, _, name in named]]:
+    options: list[list[list[str]]] = [[x for x in by_group if x], [[x for _, _, x in named]]]
+    for names in options:
         if list(map(len, names)) == [len(group["params"]) for group in new]:
             return [x | {"param_names": own} for x, own in zip(new, names, strict=True)]
     return new

@@ -206,5 +206,6 @@ def _in_blocks(model: nn.Module, layers: list[_Layer]) -> Iterator[_Layer]:
 def _declared_heads(model: nn.Module) -> Iterator[Tensor]:
     """A Transformers model names its language head, which may be as wide as a hidden layer."""
     for module in model.modules():
-        if isinstance(head := getattr(module, "get_output_embeddings", tuple)(), nn.Module):
+        head: object = getattr(module, "get_output_embeddings", tuple)()
+        if isinstance(head, nn.Module):
             yield from head.parameters()

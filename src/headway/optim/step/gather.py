@@ -46,8 +46,8 @@ class _Rows(NamedTuple):
         for row, param in enumerate(self.params):
             if is_kept(param):
                 kept.setdefault(param, row)
-        seeds, rates = ([x[row] for row in kept.values()] if x else [] for x in self[2:])
-        return _Rows(self.group, list(kept), seeds, rates)
+        rates = [self.rates[row] for row in kept.values()] if self.rates else []
+        return _Rows(self.group, list(kept), [self.seeds[row] for row in kept.values()], rates)
 
 
 def gather(
@@ -62,7 +62,7 @@ def gather(
     has_rate = first == "lr" and config.rule.settings["lr"] is NON_NEGATIVE
     alike: dict[Any, _Rows] = {}
     for group, params, seed in listed:
-        lead = group.get(first)
+        lead: Any = group.get(first)
         is_rate = has_rate and type(lead) is float and 0 <= lead < math.inf
         key: Any = None if is_rate else (lead,), group.get("capturable"), *map(group.get, others)
         # Shards stay apart, so that their order cannot hang on a setting that differs by rank.

@@ -70,7 +70,9 @@ def processor_features() -> str:
 
 def _cached(what: str, build: Callable[[], bytes]) -> bytes:
     key = hashlib.sha256(_surroundings() + what.encode()).hexdigest()
-    if not (content := disk.read(key)) and (content := build()):
+    if content := disk.read(key):
+        return content
+    if content := build():
         disk.write(key, content)
     return content
 

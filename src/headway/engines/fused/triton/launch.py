@@ -25,6 +25,7 @@ OPTIONS = {
     "sanitize_overflow": False,  # the rounding noise's hash is meant to wrap around
 }
 _REGISTERS = {"maxnreg": 64}  # which leaves room for half of the threads that an SM can hold
+_CAPTURED: list[Tensor] = []  # tables that a graph reads again on each replay
 
 
 class Kernels:
@@ -87,6 +88,8 @@ class Launch:
         staged = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=is_pinned)
         np.concatenate([cells.ravel(), words], out=staged.numpy())
         self._table = staged.to(self.device, non_blocking=True)
+        if is_pinned and torch.cuda.is_current_stream_capturing():
+            _CAPTURED.append(staged)
         self._scalars = self.empty(self._rows * self._kernels.scalars, self._kernels.real)
         self._sums = self.empty(self._blocks * self.norms, torch.float64)
 
