@@ -28,7 +28,7 @@ test-huge: $(VENV)/has-test
 	$(BIN)/pytest -m huge
 
 test-long: $(VENV)/has-test
-	$(BIN)/pytest -n auto --long -k triton
+	$(BIN)/pytest -n auto --long -k "triton or launcher"
 
 # Installs nothing: it needs torch, Triton, Numba, pytest, pytest-xdist and Hypothesis.
 gpu:

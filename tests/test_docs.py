@@ -2,6 +2,7 @@
 
 import doctest
 import re
+import runpy
 from importlib import import_module
 from pathlib import Path
 
@@ -45,3 +46,9 @@ def test_docstrings(module):
 def test_the_reference_has_every_exported_name(package):
     listed = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8").split()
     assert {f"{package}.{name}" for name in import_module(package).__all__} <= set(listed)
+
+
+def test_the_papers_page_is_what_its_results_give():
+    script = runpy.run_path(ROOT / "benchmarks" / "papers_page.py")
+    text = (ROOT / "docs" / "papers.md").read_text(encoding="utf-8")
+    assert script["page"](text, script["read"]()) == text

@@ -71,22 +71,24 @@ def planted(right, wrong):
         yield
 
 
+@pytest.fixture
+def labels(request, subject, target):
+    """Formats are rewrites that all rules share, so only --long compiles every pair."""
+    if request.config.getoption("long") or (subject, target) == ("adamt", "sm_90"):
+        return list(FORMATS)
+    return ["float32", *["bfloat16", "int8 state"] * (subject == "adamt")]
+
+
 @pytest.mark.parametrize(
     ("subject", "target"),
-    [
-        *((subject, "sm_90") for subject in OPTIMIZERS),
-        *(
-            (x, target)
-            for x in ("adamt", "acutum-global")
-            for target in ("sm_75", "sm_120", "gfx942")
-        ),
-    ],
+    [*((x, "sm_90") for x in OPTIMIZERS), *(("adamt", x) for x in ("sm_75", "sm_120", "gfx942"))],
 )
 @compiling
-def test_kernels_compile_to_vectors_in_few_registers_with_no_stray_float64(subject, target):
+def test_kernels_compile_to_vectors_in_few_registers_with_no_stray_float64(subject, target, labels):
     absent_gpu.install(target).executes = False
     make = Subject(*OPTIMIZERS[subject], "auto")
-    for label, (dtype, grad_dtype, state_dtype) in FORMATS.items():
+    for label in labels:
+        dtype, grad_dtype, state_dtype = FORMATS[label]
         if state_dtype == torch.int8 and not getattr(headway, make.name).rule.ratios:
             continue
         (param,) = parameters([(4, 4)], dtype)

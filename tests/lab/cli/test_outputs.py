@@ -215,7 +215,7 @@ def test_help_imports_nothing_heavy_and_lists_what_there_is():
 
 @pytest.mark.slow
 def test_bench_prints_every_ratio(capsys, monkeypatch):
-    monkeypatch.setattr(bench, "first_steps", dict)
+    monkeypatch.setattr(bench, "first_steps", lambda: (2.0, 0.1))
     assert parser.main(["bench", "--models=logreg", "--rounds=1"]) == 0
     printed = capsys.readouterr().out
     assert all(len(re.findall(rf"{a} / {b} +\d", printed)) == 2 for a, b in bench.RATIOS)

@@ -58,7 +58,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "workload",
         help="FILE.py:NAME, or digits, fashion-logreg, mnist-mlp, cifar10-cnn, suite-transformer, "
-        "suite-cnn, suite-mlp, suite-vae, final-gated, final-strips, final-vit or final-large-batch",
+        "suite-cnn, suite-mlp, suite-vae, final-gated, final-strips, "
+        "final-vit or final-large-batch",
     )
     add(
         "--optimizers",

@@ -64,6 +64,6 @@ def migrated(saved: Sequence[Group], groups: Sequence[Group]) -> list[Group]:
     # They are from `muon_groups`, or else from `model.parameters()`.
     options: list[list[list[str]]] = [[x for x in by_group if x], [[x for _, _, x in named]]]
     for names in options:
-        if list(map(len, names)) == [len(group["params"]) for group in new]:
+        if list(map(len, names)) == [len(group["params"]) for group in saved]:
             return [x | {"param_names": own} for x, own in zip(new, names, strict=True)]
     return new

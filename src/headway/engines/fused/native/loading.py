@@ -70,8 +70,8 @@ def processor_features() -> str:
 
 def _cached(what: str, build: Callable[[], bytes]) -> bytes:
     key = hashlib.sha256(_surroundings() + what.encode()).hexdigest()
-    if content := disk.read(key):
-        return content
+    if kept := disk.read(key):
+        return kept
     if content := build():
         disk.write(key, content)
     return content

@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from headway.engines.fused.native.intrinsics import I32, I64, emit_prefetch, exported
+from headway.engines.fused.native.loading import processor_features
 from headway.engines.fused.numba.cached_norms import cacheable
 from headway.engines.fused.numba.operations import F32, F64, apply
 from headway.engines.fused.numba.tasks import Pass
@@ -82,6 +83,8 @@ class _Loop:
                 scalars[value] = self._scalar(value, [scalars.get(arg) for arg in value.args])
 
         width = max(_LANES.get(name, 16) for name in self.formats.values())
+        if not summed and "+avx512f" not in processor_features():
+            width = min(width, 32)  # more would spill from fewer and narrower registers
         tail = builder.sub(self.end, builder.urem(builder.sub(self.end, self.begin), I64(width)))
         terms: dict[int, list[Any]] = {index: [] for index in summed}
         for lanes, start, stop in ((width, self.begin, tail), (1, tail, self.end)):
