@@ -32,7 +32,7 @@ WITHOUT_RAY = "no build for Python" if sys.version_info >= (3, 15) else "pip ins
 # For each extra: the arguments to Python, and what must be printed.
 CASES = {
     "": [
-        (["-c", STEP], "numba for 2 tensors"),
+        (["-c", STEP], "numba for 4 tensors"),
         (["-c", UPDATE], "pip install 'headway[jax]'"),
         (["-m", "headway", *COMPARE], "pip install 'headway[lab]'"),
         (["-c", "from headway.lab import compare"], "pip install 'headway[lab]'"),
