@@ -21,9 +21,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-# In Triton's slow interpreter, these stand for the rest in the tests that take any optimizer.
-INTERPRETED = "adamwt", "acutum", "acutum-global"
-QUICK = "adamwt", "acutum"  # and these do under --quick
+# Under --quick and in Triton's slow interpreter, these stand for the other optimizers.
+SAMPLE = "adamwt", "acutum"
 
 
 def pytest_addoption(parser):
@@ -71,9 +70,9 @@ def pytest_collection_modifyitems(config, items):
         case = item.callspec.params if hasattr(item, "callspec") else {}
         if config.getoption("quick"):
             is_slow = item.get_closest_marker("slow") or case.get("engine") == "triton"
-            return not (is_for_gpu or is_slow) and case.get("make", "adamwt") in QUICK
+            return not (is_for_gpu or is_slow) and case.get("make", "adamwt") in SAMPLE
         if case.get("engine") == "triton" and not config.getoption("long"):
-            return not is_for_gpu and case.get("make", "adamwt") in INTERPRETED
+            return not is_for_gpu and case.get("make", "adamwt") in SAMPLE
         return not is_for_gpu
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])

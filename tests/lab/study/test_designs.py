@@ -57,7 +57,7 @@ def test_the_line_to_paste_builds_the_optimizer_that_ran(name):
     contender, model = BUILT_IN[name], torch.nn.Linear(2, 2)
     (trial,) = quasi_random(knobs(contender.space), 1, 0)
     pasted = eval(contender.source(trial), {"torch": torch, "headway": headway, "model": model})
-    built = contender.build(model.parameters(), trial)
+    built = contender.build((contender.groups or torch.nn.Module.parameters)(model), trial)
     assert (type(pasted), pasted.defaults) == (type(built), built.defaults)
 
 
