@@ -33,7 +33,9 @@ def pytest_addoption(parser):
         "--long", action="store_true", help="cut nothing short for Triton's interpreter"
     )
     parser.addoption(
-        "--quick", action="store_true", help="leave out Triton, slow tests and most optimizers"
+        "--quick",
+        action="store_true",
+        help="leave out Triton, slow or complex cases, and most rules",
     )
 
 
@@ -70,6 +72,7 @@ def pytest_collection_modifyitems(config, items):
         case = item.callspec.params if hasattr(item, "callspec") else {}
         if config.getoption("quick"):
             is_slow = item.get_closest_marker("slow") or case.get("engine") == "triton"
+            is_slow = is_slow or getattr(case.get("dtype"), "is_complex", False) is True
             return not (is_for_gpu or is_slow) and case.get("make", "adamwt") in SAMPLE
         if case.get("engine") == "triton" and not config.getoption("long"):
             return not is_for_gpu and case.get("make", "adamwt") in SAMPLE

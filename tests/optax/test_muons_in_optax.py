@@ -37,6 +37,7 @@ def test_muont_follows_its_definition():
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("Muon", torch.float32), ("MuonT", torch.complex64)])
+@pytest.mark.slow
 def test_kernels_stacks_blocks_and_heads_step_as_in_torch(name, dtype):
     shapes = [(2, 3, 8), (2, 4, 6), (3, 5)]
     layouts = [{"transposed": True}, {"transposed": True, "stacked": True, "blocks": (4, 2)}]

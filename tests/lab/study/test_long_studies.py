@@ -180,6 +180,7 @@ def test_a_finished_study_runs_nothing_and_opens_without_its_workload(tmp_path):
     [{"trials": 26}, {"seeds": 7}, {"optimizers": "adam,nadam,sgd"}, {"budgets": [0.5]}],
     ids=lambda more: next(iter(more)),
 )
+@pytest.mark.slow
 def test_a_study_grows_by_its_missing_runs_alone(tmp_path, more):
     sizes = {"trials": 17, "seeds": 3, "steps": 6}
     compare(tmp_path / "grown", **sizes)
