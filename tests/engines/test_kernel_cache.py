@@ -108,6 +108,13 @@ def test_the_key_covers(change, monkeypatch, tmp_path):
     assert loading._surroundings.__wrapped__() != before
 
 
+def test_nothing_is_kept_once_the_generator_has_changed_under_a_process(folder, monkeypatch):
+    loading._cached("before", lambda: b"code")
+    monkeypatch.setattr(loading, "_FUSED", folder)
+    assert loading._cached("after", lambda: b"code") == b"code"
+    assert len(list(folder.iterdir())) == 1
+
+
 def test_programs_have_one_text_exactly_if_they_compute_the_same():
     def text(update):
         return Rule("Mine", update).read({"maximize": False})[0].as_text()

@@ -72,7 +72,8 @@ def _cached(what: str, build: Callable[[], bytes]) -> bytes:
     key = hashlib.sha256(_surroundings() + what.encode()).hexdigest()
     if kept := disk.read(key):
         return kept
-    if content := build():
+    # An upgrade in mid-run could have given this process another generator than the key names.
+    if (content := build()) and _surroundings() == _surroundings.__wrapped__():
         disk.write(key, content)
     return content
 

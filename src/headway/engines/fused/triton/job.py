@@ -53,13 +53,10 @@ class TritonJob(FusedJob[TritonTable]):
                 height, width = squares.shape if squares else (len(cells), self._table.norms)
                 firsts = np.arange(0, height * width, width)
                 cells[:, FIRST_SQUARE.value] = firsts[self._rows] if squares else firsts
-            for batch, rows, start in zip(
-                self._batches, rows_of(self._batches), starts, strict=True
-            ):
-                own, stride = (
-                    cells[rows.start : rows.stop],
-                    2 * len(batch.numbers) * bool(batch.rates),
-                )
+            places = zip(rows_of(self._batches), starts, strict=True)
+            for batch, (rows, start) in zip(self._batches, places, strict=True):
+                own = cells[rows.start : rows.stop]
+                stride = 2 * len(batch.numbers) if batch.rates else 0
                 own[:, NUMBERS.value] = 2 * start + (stride and stride * np.arange(len(own)))
                 if not batch.capturable:
                     own[:, COUNTER] = 0
