@@ -101,6 +101,10 @@ def written(value, low, high):
     return f"{value} ({f'{low:.2f}' if low else 'under 1'} to {high})"
 
 
+def plain(value):
+    return "not reached" if math.isnan(value) else f"{value:.2f}"
+
+
 def print_table(header, rows):
     print(f"\n| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|")
     for name, cells in rows.items():
@@ -144,7 +148,7 @@ def main(data, out, *names):
 
     labels = [f"{a} over {b}" for a, b in PAIRS]
     print_table(["Steps", *labels], {x: [written(*y) for y in gains[x].values()] for x in gains})
-    print_table(["Seconds", *labels], {x: [f"{y:.2f}" for y in seconds[x].values()] for x in gains})
+    print_table(["Seconds", *labels], {x: [*map(plain, seconds[x].values())] for x in gains})
     print_table(["Test loss", "adamw", "muon", "muont", "muont − muon", "ms a step"], losses)
     draw(steps, seconds, Path(out, "suite.png"))
 
