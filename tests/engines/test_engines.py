@@ -82,7 +82,26 @@ def test_without_numba_the_portable_engine_steps_in():
     assert "several times slower" in warning
 
 
+@pytest.fixture
+def products_on_one_thread(monkeypatch):
+    """On Intel's processors, torch shares a thin product's sums among threads. All else is ours."""
+
+    def alone(product):
+        def call(*args, **keywords):
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1)
+            result = product(*args, **keywords)
+            torch.set_num_threads(threads)
+            return result
+
+        return call
+
+    for owner, name in (torch, "bmm"), (torch, "baddbmm"), (torch.Tensor, "__matmul__"):
+        monkeypatch.setattr(owner, name, alone(getattr(owner, name)))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.usefixtures("products_on_one_thread")
 @pytest.mark.cpu
 @pytest.mark.slow
 def test_results_do_not_depend_on_the_thread_count(make, dtype, set_threads):
